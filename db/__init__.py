@@ -1,0 +1,1 @@
+"""Numbered SQL migrations, shipped as `bridge.db`. Those for `bridge dev` are in `sqlite/`."""

@@ -1,0 +1,1 @@
+"""A relay through which one MonkeyCode user's endpoints find and message each other."""

@@ -1,0 +1,1 @@
+"""The endpoint library and the management client."""

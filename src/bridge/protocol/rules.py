@@ -1,0 +1,43 @@
+"""The protocol's fixed names and limits, and the forms of its identifiers."""
+
+import re
+import time
+
+PROTOCOL_VERSIONS = (1,)
+API_PATH = "/api/v1/endpoints"
+CONNECT_PATH = f"{API_PATH}/connect"
+SESSION_COOKIE = "monkeycode_ai_session"
+
+MAX_FRAME_BYTES = 262_144
+MAX_DEVICE_NAME = 255
+MAX_PROFILE_TEXT = 128
+MAX_ALIAS = 128
+PLATFORMS = ("macos", "windows", "linux", "ios", "android")
+
+# Each rate limit admits a burst of this many seconds' worth.
+BURST_SECONDS = 2.0
+# Refusals for rate that never pause for CALM_SECONDS close a connection after ABUSE_SECONDS.
+CALM_SECONDS = 1.0
+ABUSE_SECONDS = 5.0
+
+_HEX = "[0-9a-fA-F]"
+is_uuid = re.compile(rf"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}").fullmatch
+is_message_id = re.compile(
+    rf"{_HEX}{{8}}-{_HEX}{{4}}-4{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+).fullmatch
+is_method = re.compile(r"[a-z][a-z0-9._-]{0,127}").fullmatch
+
+_unstorable = re.compile("[\0\ud800-\udfff]").search
+
+
+def is_text(value: object, limit: int) -> bool:
+    """Whether this is a string of at most `limit` characters that a database can hold."""
+    return isinstance(value, str) and len(value) <= limit and not _unstorable(value)
+
+
+def text_rule(limit: int) -> str:
+    return f"must be a string of at most {limit} characters, without NUL or lone surrogates"
+
+
+def unix_ms() -> int:
+    return time.time_ns() // 1_000_000
