@@ -1,0 +1,1 @@
+"""The two ports: sockets and upgrades, the WebSocket transport, REST, and operations."""

@@ -1,6 +1,7 @@
 """Agent messages: checking an envelope and stamping it, with the payload left as bytes."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Literal
 
@@ -96,10 +97,8 @@ def read_envelope(frame: bytes) -> Envelope:
         if blamed:
             raise _broken(blamed[1]) from None
         raise invalid("frame", "must be one JSON object") from None
-    except UnicodeDecodeError:
-        raise _broken(_field_with_surrogate(frame)) from None
-    except msgspec.DecodeError:
-        raise invalid("frame", "must be valid JSON") from None
+    except ValueError:
+        raise _explain_undecodable(frame) from None
     except RecursionError:
         raise invalid("payload", "is nested too deeply; 500 levels always pass") from None
     envelope.payload = Raw(_show_surrogates(bytes(envelope.payload)))
@@ -165,12 +164,14 @@ def _show_surrogates(text: bytes) -> bytes:
 _Texts = msgspec.defstruct("_Texts", [(name, Raw, Raw()) for name in _RULES if name != "payload"])
 
 
-def _field_with_surrogate(frame: bytes) -> str:
-    try:
-        texts = msgspec.structs.asdict(msgspec.json.decode(_hide_surrogates(frame), type=_Texts))
-    except (ValueError, RecursionError):
-        texts = {}
-    return next((name for name, text in texts.items() if not bytes(text).isascii()), "type")
+def _explain_undecodable(frame: bytes) -> Rejected:
+    """Tell broken JSON from a disguised surrogate in one of the envelope's own strings."""
+    with suppress(ValueError, RecursionError):
+        texts = msgspec.json.decode(_hide_surrogates(frame), type=_Texts)
+        for name, text in msgspec.structs.asdict(texts).items():
+            if not bytes(text).isascii():
+                return _broken(name)
+    return invalid("frame", "must be valid JSON")
 
 
 def _without_nested_values(frame: bytes) -> bytes:

@@ -1,0 +1,449 @@
+"""One actor for each socket.
+
+Owns the handshake, the heartbeat's deadline and the send queue, and is its socket's only writer.
+Accepts the socket's events, parcels from the router and news from the directory. Frames go to the
+router in the order read, and parcels to the socket in the order routed. It never waits for I/O.
+A crash closes this socket with 1011, and no other.
+"""
+
+import asyncio
+import math
+from time import monotonic, time
+from typing import TYPE_CHECKING, Final
+
+from msgspec import Struct
+
+from bridge import metrics
+from bridge.actors.parcel import Parcel
+from bridge.actors.rates import Allowance
+from bridge.actors.runtime import Actor, Backlog
+from bridge.actors.send_queue import SendQueue
+from bridge.actors.socket import Socket
+from bridge.protocol import problems
+from bridge.protocol.codes import CloseCode
+from bridge.protocol.envelope import readable_id, stamp
+from bridge.protocol.frames import ErrorFrame, Problem, Rejected, encode
+from bridge.protocol.hello import read_hello
+
+if TYPE_CHECKING:
+    from bridge.actors.directory import DirectoryActor
+    from bridge.actors.node import Node
+
+FRAMES_PER_TURN = 128
+UNREAD_BYTES = 512 * 1024
+JOIN_SECONDS = 8.0
+STALL_CHECKS = 4
+# A deadline that fires this late met a busy loop, and the awaited frame may lie unread.
+_LATE_SECONDS = 0.1
+
+AWAITING_HELLO: Final = "awaiting hello"
+JOINING: Final = "joining"
+OPEN: Final = "open"
+LEAVING: Final = "leaving"  # The peer has closed; ours follows once its last messages are out.
+CLOSED: Final = "closed"
+
+
+class Received(Struct, gc=False):
+    frames: list[bytes]
+    size: int
+
+
+class Noise(Struct, gc=False):
+    count: int
+
+
+class Ended(Struct, gc=False):
+    violation: CloseCode | None = None
+    is_lost: bool = False
+
+
+class Writable(Struct, gc=False):
+    pass
+
+
+class Beat(Struct, gc=False):
+    pass
+
+
+class Deadline(Struct, gc=False):
+    due: float
+
+
+class Welcomed(Struct):
+    generation: int
+    allowance: Allowance
+    frames: list[bytes]
+
+
+class NewSnapshot(Struct, gc=False):
+    frame: bytes
+
+
+class Refused(Struct, gc=False):
+    message_ids: list[str]
+    problem: Problem
+
+
+class Close(Struct, gc=False):
+    code: CloseCode
+    problem: Problem | None
+
+
+Input = Received | Noise | Ended
+Message = Input | Parcel | Writable | Beat | Deadline | Welcomed | NewSnapshot | Refused | Close
+
+
+class ConnectionActor(Actor[Message]):
+    KIND = "connection"
+    CAPACITY = 16_384
+
+    __slots__ = (
+        *("cookie", "state", "_node", "_router", "_directory", "_debts", "_generation"),
+        *("_socket", "_allowance", "_unread", "_early", "_queue"),
+        *("_timer", "_due", "_progress", "_checks_left"),
+    )
+    _allowance: Allowance
+
+    def __init__(
+        self, node: "Node", socket: Socket, user: str, cookie: str, debts: dict[str, float]
+    ) -> None:
+        super().__init__(node.scheduler, user)
+        self.cookie = cookie
+        self.state: str = AWAITING_HELLO
+        self._node = node
+        self._router = node.router
+        self._directory: DirectoryActor | None = None
+        self._debts = debts or None
+        self._generation = 0
+
+        self._socket = socket
+        self._unread = 0
+        self._early: list[Message] | None = None  # Frames that came before the welcome.
+        self._queue: SendQueue | None = None  # Exists only while the socket cannot take more.
+
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+        self._progress = self._checks_left = 0
+        self._set_deadline(node.settings.hello_timeout)
+        socket.start(self)
+
+    # What other actors ask of a connection.
+
+    def welcome(self, generation: int, allowance: Allowance, frames: list[bytes]) -> None:
+        self.tell(Welcomed(generation, allowance, frames))
+
+    def show(self, snapshot: bytes) -> None:
+        self.tell(NewSnapshot(snapshot))
+
+    def refuse(self, message_ids: list[str], problem: Problem) -> None:
+        self.tell(Refused(message_ids, problem))
+
+    def beat(self) -> None:
+        self.tell(Beat())
+
+    def close(self, code: CloseCode, problem: Problem | None = None) -> None:
+        self.tell(Close(code, problem))
+
+    # What the socket reports.
+
+    def on_frames(self, frames: list[bytes]) -> None:
+        size = sum(map(len, frames))
+        self._unread += size
+        if self._unread > UNREAD_BYTES:
+            self._socket.pause_reading()
+        self.tell(Received(frames, size))
+
+    def on_noise(self, count: int) -> None:
+        self.tell(Noise(count))
+
+    def on_pong(self) -> None:
+        if self.state is OPEN and self._queue is None:
+            self._clear_deadline()
+
+    def on_writable(self) -> None:
+        self.tell(Writable())
+
+    def on_end(self, violation: CloseCode | None) -> None:
+        self.tell(Ended(violation))
+
+    def on_lost(self) -> None:
+        self.tell(Ended(is_lost=True))
+
+    # Turns.
+
+    def receive(self, batch: list[Message]) -> None:
+        later: list[Message] = []
+        quota = FRAMES_PER_TURN
+        for message in batch:
+            if type(message) is Parcel:
+                self._deliver(message)
+            elif type(message) is Received and self.state is OPEN:
+                if len(message.frames) > quota:
+                    later.append(_split_off(message, quota))
+                quota -= len(message.frames)
+                self._forward(message)
+            elif later and isinstance(message, Input):
+                later.append(message)
+            else:
+                self._handle(message)
+        if later:
+            self._socket.pause_reading()
+            self.put_back(later)
+        elif quota < FRAMES_PER_TURN and not self._unread:
+            self._socket.resume_reading()
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case Beat() if self.state is OPEN and not self._socket.awaits_pong:
+                self._socket.ping()
+                if self._queue is None:
+                    self._watch_peer()
+            case NewSnapshot() if self.state is OPEN:
+                if self._queue is None:
+                    self._write([message.frame])
+                else:
+                    self._queue.snapshot = message.frame
+            case Refused():
+                self._send_errors([ErrorFrame(message.problem, id_) for id_ in message.message_ids])
+            case Writable() if self.state is OPEN:
+                self._drain()
+            case Received():
+                self._read_before_welcome(message)
+            case Welcomed() if self.state is JOINING:
+                self._open(message)
+            case Noise() if self.state is OPEN:
+                if wait := self._allowance.take(message.count, 0):
+                    self._over_rate(wait)
+            case Deadline() if message.due == self._due:
+                self._on_deadline()
+            case Ended():
+                self._on_ended(message)
+            case Close():
+                self._close(message.code, message.problem)
+
+    # The handshake.
+
+    def _read_before_welcome(self, message: Received) -> None:
+        if self.state is AWAITING_HELLO:
+            rest = _split_off(message, 1)
+            self._unread -= message.size
+            self._join(message.frames[0])
+            message = rest
+        if self.state is JOINING and message.frames:
+            self._early = [*(self._early or ()), message]
+            self._socket.pause_reading()
+
+    def _join(self, frame: bytes) -> None:
+        try:
+            hello = read_hello(frame)
+        except Rejected as rejected:
+            is_version = rejected.problem.code == "unsupported_protocol"
+            code = CloseCode.PROTOCOL_ERROR if is_version else CloseCode.POLICY_VIOLATION
+            self._close(code, rejected.problem)
+            return
+        self.state, self.machine = JOINING, hello.machine_id
+        self._queue = SendQueue(self._node.queue_budget)
+        self._set_deadline(JOIN_SECONDS)
+        self._directory = self._node.directory(self.user)
+        self._directory.join(self, hello, self._debts or {})
+        self._debts = None
+
+    def _open(self, welcomed: Welcomed) -> None:
+        self.state = OPEN
+        self._generation, self._allowance = welcomed.generation, welcomed.allowance
+        metrics.handshakes.of("welcomed").value += 1
+        self._socket.send(welcomed.frames)
+        self._drain()
+        if self._early:
+            self.put_back(self._early)
+            self._early = None
+
+    # From the endpoint.
+
+    def _forward(self, received: Received) -> None:
+        frames, now = received.frames, time()
+        self._unread -= received.size
+        metrics.received_bytes.value += received.size
+        if self._allowance.take(len(frames), received.size):
+            frames = self._within_rate(frames)
+
+        by_target: dict[str, list[bytes]] = {}
+        source, routed_at = self.machine, int(now * 1000)
+        for frame in frames:
+            try:
+                target, stamped = stamp(frame, source, routed_at)
+            except Rejected as rejected:
+                self._send_errors([self._unrouted(frame, rejected.problem)])
+                continue
+            if target in by_target:
+                by_target[target].append(stamped)
+            else:
+                by_target[target] = [stamped]
+
+        for target, frames in by_target.items():
+            parcel = Parcel(self.user, source, self._generation, target, now, frames)
+            if not self._router.offer(parcel):
+                self._node.ledger.record(parcel, problems.SERVICE_UNAVAILABLE.code)
+                self.refuse(parcel.message_ids(), problems.SERVICE_UNAVAILABLE)
+
+    def _within_rate(self, frames: list[bytes]) -> list[bytes]:
+        admitted, errors = [], []
+        for frame in frames:
+            if wait := self._allowance.take(1, len(frame)):
+                errors.append(self._unrouted(frame, self._over_rate(wait)))
+            else:
+                admitted.append(frame)
+        self._send_errors(errors)
+        return admitted
+
+    def _over_rate(self, wait: float) -> Problem:
+        advice = self._allowance.note_refusal(wait)
+        problem = problems.rate_limited(math.ceil((advice or wait) * 1000))
+        if advice is None:
+            self.close(CloseCode.POLICY_VIOLATION, problem)
+        return problem
+
+    def _unrouted(self, frame: bytes, problem: Problem) -> ErrorFrame:
+        message_id = readable_id(frame)
+        ledger = self._node.ledger
+        ledger.record_unrouted(self.user, self.machine, message_id, len(frame), problem.code)
+        return ErrorFrame(problem, message_id)
+
+    # To the endpoint.
+
+    def _deliver(self, parcel: Parcel) -> None:
+        if self._queue is not None:
+            parcel, rest = parcel.split(self._queue.add_messages(parcel.frames))
+            self.high_water = max(self.high_water, len(self._queue))
+            if rest.frames:
+                self.count_refused(len(rest.frames))
+                self._router.return_to_sender(rest, problems.TARGET_BUSY)
+        elif self.state is OPEN:
+            self._write(parcel.frames)
+        else:
+            self._router.return_to_sender(parcel, problems.TARGET_OFFLINE)
+            return
+        self._node.ledger.record(parcel, "delivered")
+
+    def _send_errors(self, errors: list[ErrorFrame]) -> None:
+        frames = [encode(error) for error in errors]
+        if self._queue is not None:
+            if not self._queue.add_errors(frames):
+                self._close(CloseCode.TRY_AGAIN_LATER)
+        elif frames and self.state is OPEN:
+            self._write(frames)
+
+    def _write(self, frames: list[bytes]) -> None:
+        if not self._socket.send(frames):
+            self._queue = SendQueue(self._node.queue_budget)
+            self._watch_peer()
+
+    def _drain(self) -> None:
+        while self._queue is not None:
+            if not self._socket.send(self._queue.take()):
+                break
+            if not self._queue:
+                self._queue = None
+        self._watch_peer()
+
+    def backlog(self) -> Backlog | None:
+        mail = super().backlog()
+        if not self._queue:
+            return mail
+        queued = self._queue.backlog()
+        if mail is None:
+            return queued
+        since = min(mail.since, queued.since)
+        return Backlog(mail.messages + queued.messages, mail.bytes + queued.bytes, since)
+
+    # Deadlines. There is one at a time: for the hello, the join, a stalled socket or a pong.
+
+    def _watch_peer(self) -> None:
+        if self._queue is not None:
+            self._checks_left = STALL_CHECKS
+            self._set_deadline(self._node.settings.stall_timeout / STALL_CHECKS)
+        elif self._socket.awaits_pong:
+            self._set_deadline(self._node.settings.heartbeat_timeout)
+        else:
+            self._clear_deadline()
+            return
+        self._progress = self._socket.progress()
+
+    def _on_deadline(self) -> None:
+        if monotonic() - self._due > _LATE_SECONDS:
+            self._set_deadline(_LATE_SECONDS)
+        elif self.state is AWAITING_HELLO:
+            self._close(CloseCode.POLICY_VIOLATION, problems.LATE_HELLO)
+        elif self.state is not OPEN:
+            self._close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
+        elif self._socket.progress() != self._progress:
+            self._watch_peer()
+        elif self._queue is None:
+            self._close(CloseCode.INTERNAL_ERROR)
+        elif self._checks_left > 1:
+            self._checks_left -= 1
+            self._set_deadline(self._node.settings.stall_timeout / STALL_CHECKS)
+        else:
+            self._close(CloseCode.TRY_AGAIN_LATER)
+
+    def _set_deadline(self, seconds: float) -> None:
+        self._clear_deadline()
+        self._due = monotonic() + seconds
+        self._timer = self._scheduler.loop.call_later(seconds, self.tell, Deadline(self._due))
+
+    def _clear_deadline(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._due = None, 0.0
+
+    # The end.
+
+    def _on_ended(self, ended: Ended) -> None:
+        if ended.is_lost:
+            self._leave("lost")
+            self.stop()
+        elif ended.violation:
+            self._close(ended.violation)
+        elif self.state is OPEN:
+            # The router answers through `close`. A peer that sees our close can then reconnect
+            # at once, without its last messages being taken for a replaced connection's.
+            self._leave("peer")
+            self.state = LEAVING
+            self._set_deadline(JOIN_SECONDS)
+        else:
+            self._leave("peer")
+            self._close(CloseCode.NORMAL)
+
+    def _close(self, code: CloseCode, problem: Problem | None = None) -> None:
+        if problem and self.state not in (LEAVING, CLOSED):
+            self._socket.send([encode(ErrorFrame(problem))])
+        self._leave(str(code), problem)
+        self._socket.close(code)
+
+    def _leave(self, cause: str, problem: Problem | None = None) -> None:
+        """Give up the route, the lease and the queue. Only the first call has anything to do."""
+        state, self.state = self.state, CLOSED
+        self._clear_deadline()
+        if state in (LEAVING, CLOSED):
+            return
+        metrics.closes.of(cause).value += 1
+        if state is not OPEN:
+            outcome = metrics.handshakes.series.get((problem.code if problem else "",))
+            (outcome or metrics.handshakes.of("abandoned")).value += 1
+        if self._queue is not None:
+            self._queue.discard()
+        self._queue = self._early = None
+        if self._directory:
+            self._router.detach(self)
+            self._directory.leave(self)
+
+    def on_stop(self, unhandled: list[Message]) -> None:
+        self._close(CloseCode.INTERNAL_ERROR)
+
+
+def _split_off(received: Received, keep: int) -> Received:
+    """Shorten `received` to its first frames, and return the rest."""
+    rest = received.frames[keep:]
+    del received.frames[keep:]
+    size, received.size = received.size, sum(map(len, received.frames))
+    return Received(rest, size - received.size)

@@ -1,0 +1,85 @@
+"""The unit of routing, and the one place that counts and logs what became of each message."""
+
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from bridge import metrics
+from bridge.logs import log
+from bridge.protocol.envelope import read_envelope, stamped_id
+
+
+class Parcel(Struct, array_like=True, tag=0, gc=False):
+    """Stamped frames from one connection to one target, in order.
+
+    Redis's slow log keeps the first 128 bytes of a publish; these fields keep payloads past that.
+    """
+
+    user: str
+    source: str
+    source_generation: int
+    target: str
+    routed_at: float
+    frames: list[bytes]
+    # Set only for the way to another instance.
+    target_generation: int = 0
+    origin: str = ""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.frames))
+
+    def message_ids(self) -> list[str]:
+        return [stamped_id(frame) for frame in self.frames]
+
+    def split(self, count: int) -> tuple["Parcel", "Parcel"]:
+        return replace(self, frames=self.frames[:count]), replace(self, frames=self.frames[count:])
+
+
+class Ledger:
+    def __init__(self, is_verbose: bool) -> None:
+        self._is_verbose = is_verbose
+        self._until_sample = 1
+        self._counters = {
+            result: (metrics.messages.of(result, "local"), metrics.messages.of(result, "remote"))
+            for result, _ in metrics.messages.series
+        }
+
+    def record(self, parcel: Parcel, result: str) -> None:
+        self._counters[result][parcel.origin != ""].value += len(parcel.frames)
+        if result == "delivered":
+            self._until_sample -= 1
+            if not self._until_sample:
+                self._until_sample = metrics.SAMPLE_EVERY
+                latency = metrics.routing_latency.of("remote" if parcel.origin else "local")
+                latency.observe(max(0.0, time.time() - parcel.routed_at))
+        if self._is_verbose:
+            _log_messages(parcel, result)
+
+    def record_unrouted(
+        self, user: str, source: str, message_id: str | None, size: int, result: str
+    ) -> None:
+        """For a frame that never became part of a parcel."""
+        self._counters[result][False].value += 1
+        if self._is_verbose:
+            log.debug(
+                "message", user=user, source=source, message_id=message_id, size=size, result=result
+            )
+
+
+def _log_messages(parcel: Parcel, result: str) -> None:
+    latency_ms = round((time.time() - parcel.routed_at) * 1000, 3)
+    for envelope in map(read_envelope, parcel.frames):
+        log.debug(
+            "message",
+            user=parcel.user,
+            source=parcel.source,
+            target=parcel.target,
+            message_id=envelope.message_id,
+            type=envelope.type,
+            method=envelope.method,
+            size=len(envelope.payload),
+            result=result,
+            latency_ms=latency_ms,
+        )

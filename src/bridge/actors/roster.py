@@ -1,0 +1,132 @@
+"""The directory's rules, as plain functions of a roster and its leases.
+
+A change gets the roster, a machine id and its own revision, which doubles as its time. It returns
+the endpoint as it should be stored.
+"""
+
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from bridge.protocol.frames import EndpointView, Hello
+from bridge.protocol.rest import ManagedEndpoint
+from bridge.protocol.rules import unix_ms
+from bridge.store.leases import Lease, Presence
+from bridge.store.registry import Endpoint, Roster
+
+
+class UnknownEndpoint(Exception):
+    pass
+
+
+class EndpointRevoked(Exception):
+    pass
+
+
+class EndpointLimitReached(Exception):
+    pass
+
+
+def next_revision(roster: Roster) -> int:
+    """Follows the clock, so that generations keep growing even after a restore from a backup."""
+    return max(roster.revision + 1, unix_ms())
+
+
+def greet(roster: Roster, machine: str, now: int, *, hello: Hello, limit: int) -> Endpoint:
+    reported: dict[str, Any] = asdict(hello.profile)
+    reported["protocol_version"] = max(hello.protocol_versions)
+    known = roster.endpoints.get(machine)
+    if known is None:
+        _require_room(roster, limit)
+        reported |= dict.fromkeys(("created_at", "updated_at", "last_seen_at"), now)
+        return Endpoint(machine, alias=None, status="active", revoked_at=0, **reported)
+    if known.status == "revoked":
+        raise EndpointRevoked
+    return replace(_updated(known, now, **reported), last_seen_at=now)
+
+
+def rename(roster: Roster, machine: str, now: int, *, alias: str | None) -> Endpoint:
+    return _updated(find(roster, machine), now, alias=alias)
+
+
+def revoke(roster: Roster, machine: str, now: int) -> Endpoint:
+    known = find(roster, machine)
+    if known.status == "revoked":
+        return known
+    return _updated(known, now, status="revoked", revoked_at=now)
+
+
+def restore(roster: Roster, machine: str, now: int, *, limit: int) -> Endpoint:
+    known = find(roster, machine)
+    if known.status == "revoked":
+        _require_room(roster, limit)
+    return _updated(known, now, status="active")
+
+
+def find(roster: Roster, machine: str) -> Endpoint:
+    if machine not in roster.endpoints:
+        raise UnknownEndpoint
+    return roster.endpoints[machine]
+
+
+def is_active(roster: Roster, machine: str, lease: Lease | None) -> bool:
+    """Whether the endpoint exists and is not revoked, by whichever store has the later news."""
+    if lease and lease.generation > roster.revision:
+        return not lease.revoked
+    endpoint = roster.endpoints.get(machine)
+    return endpoint is not None and endpoint.status == "active"
+
+
+def is_online(roster: Roster, machine: str, lease: Lease | None) -> bool:
+    if lease is None or not lease.instance:
+        return False
+    return is_active(roster, machine, lease) and not is_revoked(roster, machine, lease.generation)
+
+
+def is_revoked(roster: Roster, machine: str, generation: int) -> bool:
+    """Whether a revocation came after this generation, even one that was undone since."""
+    endpoint = roster.endpoints.get(machine)
+    return endpoint is not None and endpoint.revoked_at > generation
+
+
+def snapshot(roster: Roster, presence: Presence) -> list[EndpointView]:
+    return [
+        EndpointView(*_view_fields(roster, endpoint, presence))
+        for machine, endpoint in roster.endpoints.items()
+        if endpoint.status == "active" and is_active(roster, machine, presence.leases.get(machine))
+    ]
+
+
+def managed_view(roster: Roster, endpoint: Endpoint, presence: Presence) -> ManagedEndpoint:
+    fields = _view_fields(roster, endpoint, presence)
+    return ManagedEndpoint(*fields, endpoint.status, endpoint.created_at, endpoint.updated_at)
+
+
+def _view_fields(
+    roster: Roster, endpoint: Endpoint, presence: Presence
+) -> tuple[str, str, str, str, str, str, str | None, str, int, bool, int]:
+    lease = presence.leases.get(endpoint.machine_id)
+    left_at = lease.seen_at if lease and not lease.instance else 0
+    return (
+        endpoint.machine_id,
+        endpoint.device_name,
+        endpoint.platform,
+        endpoint.os_version,
+        endpoint.arch,
+        endpoint.client_version,
+        endpoint.alias,
+        endpoint.alias or endpoint.device_name,
+        endpoint.protocol_version,
+        is_online(roster, endpoint.machine_id, lease),
+        max(endpoint.last_seen_at, left_at),
+    )
+
+
+def _updated(endpoint: Endpoint, now: int, **changes: object) -> Endpoint:
+    changed = replace(endpoint, **changes)
+    return endpoint if changed == endpoint else replace(changed, updated_at=now)
+
+
+def _require_room(roster: Roster, limit: int) -> None:
+    if sum(endpoint.status == "active" for endpoint in roster.endpoints.values()) >= limit:
+        raise EndpointLimitReached

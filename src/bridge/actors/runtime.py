@@ -1,0 +1,241 @@
+"""The actor runtime: bounded mailboxes, and one loop callback that runs whichever have mail.
+
+An actor is not a task. An idle one costs no wake-up, and a busy one handles all that has gathered
+in one turn. A turn that needs I/O returns an awaitable, and the mailbox waits until that ends.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable
+from functools import partial
+from time import monotonic
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from msgspec import Struct, field
+
+from bridge import metrics
+from bridge.logs import log_crash
+
+M = TypeVar("M")
+R = TypeVar("R")
+
+# After this long, sockets and timers get their turn.
+SWEEP_SECONDS = 0.002
+
+
+class NoAnswer(Exception):
+    """The actor's mailbox was full, or it stopped, or it missed the deadline."""
+
+
+class MailboxOverflow(Exception):
+    """An actor fell so far behind that it could not take a message that must not be lost."""
+
+
+class Ask(Struct, Generic[R], kw_only=True):
+    """A message that expects an answer."""
+
+    reply: asyncio.Future[R] = field(default_factory=asyncio.Future)
+
+    def answer(self, result: R) -> None:
+        if not self.reply.done():
+            self.reply.set_result(result)
+
+    def fail(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
+
+
+class Backlog(NamedTuple):
+    messages: int
+    bytes: int
+    since: float  # When the oldest arrived, on the monotonic clock.
+
+
+class Kind:
+    """The live actors of one kind, and their shared metrics."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.live: set[Actor[Any]] = set()
+        self.processed = metrics.actor_processed.of(name)
+        self.refused = metrics.actor_refused.of(name)
+        self.crashes = metrics.actor_crashes.of(name)
+        self.turns_to_sample = 1
+
+    def time_turn(self, size: int, waited: float, took: float) -> None:
+        self.turns_to_sample = metrics.SAMPLE_EVERY
+        metrics.actor_batch.of(self.name).observe(size)
+        metrics.actor_wait.of(self.name).observe(waited)
+        metrics.actor_handling.of(self.name).observe(took)
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.kinds = {name: Kind(name) for name in metrics.ACTOR_KINDS}
+        self._ready: deque[Actor[Any]] = deque()
+        self._is_due = False
+
+    def wake(self, actor: "Actor[Any]") -> None:
+        self._ready.append(actor)
+        if not self._is_due:
+            self._is_due = True
+            self.loop.call_soon(self._sweep)
+
+    def _sweep(self) -> None:
+        ready = self._ready
+        now = monotonic()
+        deadline = now + SWEEP_SECONDS
+        while ready and now < deadline:
+            actor = ready.popleft()
+            batch = actor._mailbox
+            if not batch or actor._job is not None:
+                continue
+            actor._mailbox = []
+            kind, size, since, started = actor.kind, len(batch), actor._since, now
+            try:
+                work = actor.receive(batch)
+            except Exception as error:
+                actor.crash(error, batch)
+                work = None
+            now = monotonic()
+            actor.processed += size
+            kind.processed.value += size
+            if size > actor.high_water:
+                actor.high_water = size
+            if work is not None:
+                actor._hold(work, batch, since, started)
+            elif kind.turns_to_sample > 1:
+                kind.turns_to_sample -= 1
+            else:
+                kind.time_turn(size, max(0.0, started - since), now - started)
+        if ready:
+            self.loop.call_soon(self._sweep)
+        else:
+            self._is_due = False
+
+
+class Actor(Generic[M]):
+    """Handles its messages one batch at a time, in the order in which they came.
+
+    `offer` is refused at `CAPACITY`. `tell` is for messages that must not be lost: they get as
+    much room again, and past that the actor crashes, so that whoever depends on it finds out.
+    """
+
+    KIND: ClassVar[str]
+    CAPACITY: ClassVar[int]
+
+    __slots__ = (
+        *("kind", "user", "machine", "is_stopped", "processed", "refused", "high_water"),
+        *("_scheduler", "_mailbox", "_since", "_job", "_held"),
+    )
+
+    def __init__(self, scheduler: Scheduler, user: str = "") -> None:
+        self.kind = scheduler.kinds[self.KIND]
+        self.user = user
+        self.machine = ""
+        self.is_stopped = False
+        self.processed = self.refused = self.high_water = 0
+        self._scheduler = scheduler
+        self._mailbox: list[M] = []
+        self._since = 0.0
+        self._job: asyncio.Future[None] | None = None
+        self._held: tuple[list[M], float] | None = None
+        self.kind.live.add(self)
+
+    def receive(self, batch: list[M]) -> Awaitable[None] | None:
+        raise NotImplementedError
+
+    def on_stop(self, unhandled: list[M]) -> None:
+        """The one clean-up, for a stop, a crash and a cancellation alike."""
+
+    def tell(self, message: M) -> None:
+        mailbox = self._mailbox
+        if not mailbox:
+            if self.is_stopped:
+                return
+            self._since = monotonic()
+            self._scheduler.wake(self)
+        elif len(mailbox) == 2 * self.CAPACITY:
+            # Not at once: the caller may be in the middle of something that our clean-up touches.
+            self._scheduler.loop.call_soon(self.crash, MailboxOverflow())
+        mailbox.append(message)
+
+    def offer(self, message: M) -> bool:
+        if len(self._mailbox) >= self.CAPACITY or self.is_stopped:
+            self.count_refused(1)
+            return False
+        self.tell(message)
+        return True
+
+    async def ask(self, question: Ask[R], timeout: float) -> R:
+        if not self.offer(question):  # type: ignore[arg-type]
+            raise NoAnswer
+        deadline = self._scheduler.loop.call_later(timeout, question.fail, NoAnswer())
+        try:
+            return await question.reply
+        finally:
+            deadline.cancel()
+
+    def put_back(self, messages: list[M]) -> None:
+        """Leave part of this batch for the next turn, ahead of newer mail."""
+        if not self.is_stopped:
+            if not self._mailbox:
+                self._scheduler.wake(self)
+            self._mailbox[:0] = messages
+            self.processed -= len(messages)
+            self.kind.processed.value -= len(messages)
+
+    def count_refused(self, count: int) -> None:
+        self.refused += count
+        self.kind.refused.value += count
+
+    def stop(self, in_hand: list[M] | None = None) -> None:
+        if self.is_stopped:
+            return
+        self.is_stopped = True
+        self.kind.live.discard(self)
+        unhandled = [*(in_hand or ()), *self._unfinished()]
+        self._mailbox, self._held = [], None
+        if self._job:
+            self._job.cancel()
+        for message in unhandled:
+            if isinstance(message, Ask):
+                message.fail(NoAnswer())
+        try:
+            self.on_stop(unhandled)
+        except Exception as error:
+            log_crash("actor.cleanup_failed", error, kind=self.KIND, user=self.user)
+
+    def crash(self, error: BaseException, in_hand: list[M] | None = None) -> None:
+        if not self.is_stopped:
+            self.kind.crashes.value += 1
+            log_crash("actor.crashed", error, kind=self.KIND, user=self.user, machine=self.machine)
+            self.stop(in_hand)
+
+    def backlog(self) -> Backlog | None:
+        """What waits, with any batch that is held for I/O. Messages with a `size` have bytes."""
+        if not self._mailbox and not self._held:
+            return None
+        waiting = self._unfinished()
+        size = sum(getattr(message, "size", 0) for message in waiting)
+        return Backlog(len(waiting), size, self._held[1] if self._held else self._since)
+
+    def _unfinished(self) -> list[M]:
+        return self._held[0] + self._mailbox if self._held else self._mailbox
+
+    def _hold(self, work: Awaitable[None], batch: list[M], since: float, started: float) -> None:
+        self._held = batch, since
+        self._job = asyncio.ensure_future(work)
+        self._job.add_done_callback(partial(self._release, len(batch), since, started))
+
+    def _release(self, size: int, since: float, started: float, job: asyncio.Future[None]) -> None:
+        self._job = None
+        self.kind.time_turn(size, max(0.0, started - since), monotonic() - started)
+        if job.cancelled():
+            self.stop()
+        elif error := job.exception():
+            self.crash(error)
+        elif self._mailbox:
+            self._scheduler.wake(self)
+        self._held = None

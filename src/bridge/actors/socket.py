@@ -1,0 +1,46 @@
+"""All that the actors know of a WebSocket."""
+
+from typing import Protocol
+
+from bridge.protocol.codes import CloseCode
+
+
+class SocketListener(Protocol):
+    def on_frames(self, frames: list[bytes]) -> None:
+        """Whole text messages, in valid UTF-8 and within the size limit."""
+
+    def on_noise(self, count: int) -> None:
+        """Frames that carried nothing: pings, unasked pongs, empty fragments."""
+
+    def on_pong(self) -> None:
+        """The answer to `ping`."""
+
+    def on_writable(self) -> None:
+        """There is room again, after `send` said that there was none."""
+
+    def on_end(self, violation: CloseCode | None) -> None:
+        """The peer broke a rule or, with None, sent its close. It is for the listener to close."""
+
+    def on_lost(self) -> None:
+        """The link is gone. Always the last call."""
+
+
+class Socket(Protocol):
+    awaits_pong: bool
+
+    def start(self, listener: SocketListener) -> None: ...
+
+    def send(self, frames: list[bytes]) -> bool:
+        """Write text messages together. They are all taken; False means no more should follow."""
+
+    def ping(self) -> None: ...
+
+    def progress(self) -> int:
+        """A number that changes while the peer works through what stands before its pong."""
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+    def close(self, code: CloseCode) -> None:
+        """Start or finish the closing handshake. The link ends even if the peer never answers."""

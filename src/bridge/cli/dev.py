@@ -1,0 +1,46 @@
+"""`bridge dev`: the same app and actors on local stores, on loopback only."""
+
+import argparse
+from pathlib import Path
+
+from bridge.cli.server_options import ALL_SETTINGS, add_settings, one_line_errors, read_settings
+
+_NOT_FOR_DEV = {
+    *("database_url", "redis_url", "session_redis_url", "redis_prefix"),
+    *("public_url", "host", "ops_host", "ops_port"),
+    *("tls_cert", "tls_key", "trusted_proxies", "allow_insecure_loopback"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data-dir",
+        metavar="DIR",
+        type=Path,
+        help="where endpoints and the cookie are kept (default: your user data folder)",
+    )
+    parser.add_argument("--ops-port", metavar="N", help="the operations port (default: a free one)")
+    add_settings(parser, set(ALL_SETTINGS) - _NOT_FOR_DEV)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    import platformdirs
+
+    from bridge.http.instance import Instance, run_until_signalled
+    from bridge.store.local import open_stores
+
+    folder = arguments.data_dir or platformdirs.user_data_path("monkeycode-bridge") / "dev"
+    with one_line_errors(), open_stores(folder.expanduser()) as (stores, cookie):
+        settings = read_settings(arguments, allow_insecure_loopback="on", ops_port="0")
+        instance = Instance(settings)
+
+        async def serve() -> None:
+            async with instance.running(stores):
+                print(f"export BRIDGE_URL={instance.url}")
+                print(f"export BRIDGE_COOKIE={cookie}", flush=True)
+                await asyncio.Event().wait()
+
+        run_until_signalled(settings, serve)
+    return 0

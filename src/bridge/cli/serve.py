@@ -1,0 +1,29 @@
+"""`bridge serve`: a production instance."""
+
+import argparse
+
+from bridge.cli.server_options import add_settings, one_line_errors, read_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with one_line_errors():
+        settings = read_settings(arguments)
+        settings.require_production()
+
+        import asyncio
+
+        from bridge.http.instance import Instance, run_until_signalled
+        from bridge.store.production import open_stores
+
+        instance = Instance(settings)
+
+        async def serve() -> None:
+            async with open_stores(settings) as stores, instance.running(stores):
+                await asyncio.Event().wait()
+
+        run_until_signalled(settings, serve)
+    return 0

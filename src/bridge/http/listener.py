@@ -1,0 +1,239 @@
+"""A listening port: uvicorn's HTTP protocol, with limits on slow and oversized requests.
+
+An upgrade request runs through the app like any other. The handler finds an `Upgrade` in its
+scope, and that takes the transport away from ASGI.
+"""
+
+import asyncio
+import base64
+import hashlib
+import resource
+import socket
+import ssl
+from email.utils import formatdate
+from http import HTTPStatus
+from time import monotonic
+from typing import Any
+from urllib.parse import unquote
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from bridge.http.frame_parser import ParserPool
+from bridge.http.websocket import WebSocket
+from bridge.protocol.frames import encode
+from bridge.protocol.rest import Body
+from bridge.settings import KIB
+
+HEAD_BYTES = 32 * KIB
+# For a TLS handshake, and again from connecting or the last response to the next response.
+REQUEST_SECONDS = 10.0
+BACKLOG = 4096
+
+_ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_RESERVED_FILES = 64
+
+
+def file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _response(status: int, headers: dict[str, str], body: bytes = b"") -> bytes:
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *map(": ".join, headers.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def _refusal(status: int, message: str, headers: dict[str, str]) -> bytes:
+    body = encode(Body(code=status, message=message, data=None))
+    framing = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+    return _response(status, {**headers, **framing, "Connection": "close"}, body)
+
+
+class Upgrade:
+    """A WebSocket request that waits for its answer."""
+
+    def __init__(self, http: "_Http") -> None:
+        self._http = http
+        headers = dict(http.headers)
+        self._key = headers.get(b"sec-websocket-key", b"")
+        try:
+            has_key = len(base64.b64decode(self._key, validate=True)) == 16
+        except ValueError:
+            has_key = False
+        is_current = headers.get(b"sec-websocket-version") == b"13"
+        self.is_well_formed = has_key and is_current and http.scope["method"] == "GET"
+        self.is_answered = False
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._http.transport.is_closing()
+
+    def accept(self) -> WebSocket:
+        """Answer 101. The socket's `start` must follow before control returns to the loop."""
+        self.is_answered = True
+        digest = hashlib.sha1(self._key + _ACCEPT_SALT, usedforsecurity=False).digest()
+        headers = {"Upgrade": "websocket", "Connection": "Upgrade"}
+        headers["Sec-WebSocket-Accept"] = base64.b64encode(digest).decode()
+        self._http.transport.write(_response(101, headers))
+        return self._http.hand_over()
+
+    def refuse(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        self.is_answered = True
+        self._http.refuse(status, message, headers or {})
+
+
+class _Http(HttpToolsProtocol):
+    def __init__(self, listener: "Listener") -> None:
+        super().__init__(listener.config, listener.state, {})
+        self._listener = listener
+        self._head_bytes: int | None = 0  # None while a body is being read.
+        self._is_upgrading = self._is_refused = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._listener.admit(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._listener.waiting.pop(self, None)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        # In slices, since httptools would gather a header of any length.
+        for start in range(0, len(data), 4 * KIB):
+            if self._is_refused:
+                break
+            if self._is_upgrading:
+                return self.refuse(400, "frames must wait for the upgrade's answer", {})
+            piece = data[start : start + 4 * KIB]
+            if self._head_bytes is not None:
+                self._head_bytes += len(piece)
+            super().data_received(piece)
+            if (self._head_bytes or 0) > HEAD_BYTES:
+                return self.refuse(431, f"the request's headers exceed {HEAD_BYTES} bytes", {})
+        return None
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self._listener.waiting.pop(self, None):
+            self._listener.waiting[self] = monotonic()
+        super().on_response_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        self.refuse(400, "the request is not valid HTTP", {})
+
+    def refuse(self, status: int, message: str, headers: dict[str, str]) -> None:
+        if self._is_refused or self.transport.is_closing():
+            return
+        self._is_refused = True
+        if self.cycle:
+            self.cycle.disconnected = True
+        self.transport.write(_refusal(status, message, headers))
+        # Not closed at once: with unread input that is a reset, which can destroy the answer.
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self.loop.call_later(0.5, self.transport.abort)
+
+    def _should_upgrade_to_ws(self) -> bool:
+        return True
+
+    def handle_websocket_upgrade(self) -> None:
+        self._is_upgrading = True
+        if self.cycle and not self.cycle.response_complete:
+            self.refuse(400, "an upgrade must wait for earlier responses", {})
+        else:
+            task = self.loop.create_task(self._run_upgrade())
+            self.tasks.add(task)
+            task.add_done_callback(self.tasks.discard)
+
+    async def _run_upgrade(self) -> None:
+        upgrade = Upgrade(self)
+        path, _, query = self.url.partition(b"?")
+        scope: Any = self.scope | {
+            "type": "websocket",
+            "scheme": "wss" if self.scheme == "https" else "ws",
+            "path": unquote(path.decode("latin-1")),
+            "raw_path": path,
+            "query_string": query,
+            "extensions": {"bridge.upgrade": upgrade},
+        }
+        del scope["method"]
+
+        async def receive() -> Any:
+            return {"type": "websocket.connect"}
+
+        async def send(_event: Any) -> None:
+            """Only a route that does not exist sends anything."""
+
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            if not upgrade.is_answered:
+                upgrade.refuse(404, "no WebSocket is served here")
+
+    def hand_over(self) -> WebSocket:
+        self.connections.discard(self)
+        self._listener.waiting.pop(self, None)
+        self._unset_keepalive_if_required()
+        self.parser = None  # type: ignore[assignment]
+        return WebSocket(self.transport, self._listener.parsers)
+
+
+class Listener:
+    def __init__(self, app: Any, upgraded: set[Any]) -> None:
+        """`upgraded` is whatever holds one file for each socket that has left HTTP."""
+        self.config = uvicorn.Config(
+            app,
+            ws="none",
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=int(REQUEST_SECONDS),
+        )
+        self.state = ServerState()
+        self.parsers = ParserPool()
+        self.waiting: dict[_Http, float] = {}  # Longest wait first.
+        self._upgraded = upgraded
+        self._spare_files = file_limit() - _RESERVED_FILES
+
+    async def serve(self, bound: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        """Serve until cancelled."""
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Http(self),
+            sock=bound,
+            backlog=BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=REQUEST_SECONDS if tls else None,
+        )
+        try:
+            while True:
+                self.state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+                overdue = monotonic() - REQUEST_SECONDS
+                while self.waiting and next(iter(self.waiting.values())) < overdue:
+                    self._drop_longest_waiting()
+                await asyncio.sleep(1)
+        finally:
+            server.close()
+            while self.waiting:
+                self._drop_longest_waiting()
+
+    def admit(self, http: _Http) -> None:
+        self.waiting[http] = monotonic()
+        # Short of files, a socket that dawdles gives way, so that it cannot lock others out.
+        if len(self.waiting) > max(1, self._spare_files - len(self._upgraded)):
+            self._drop_longest_waiting()
+
+    def _drop_longest_waiting(self) -> None:
+        http = next(iter(self.waiting))
+        del self.waiting[http]
+        http.transport.abort()

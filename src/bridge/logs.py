@@ -1,0 +1,114 @@
+"""Logging that never blocks the event loop and never shows what passed through the bridge."""
+
+import asyncio
+import logging
+import os
+import queue
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, FilteringBoundLogger
+
+from bridge import metrics
+
+# Audit records get twice the room, so that a flood of other records cannot push them out.
+BACKLOG_RECORDS = 20_000
+
+log: FilteringBoundLogger = structlog.get_logger()
+_audit_log: FilteringBoundLogger = structlog.wrap_logger(
+    None, wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET)
+)
+
+
+def audit(event: str, **facts: object) -> None:
+    """Write a security record, whatever the log level."""
+    _audit_log.info(event, security_audit=True, **facts)
+
+
+def log_crash(event: str, error: BaseException, **facts: object) -> None:
+    """Log an exception's type and path. Its text and locals may hold a payload or a cookie."""
+    frames = traceback.walk_tb(error.__traceback__)
+    trace = [f"{frame.f_code.co_filename}:{line} {frame.f_code.co_name}" for frame, line in frames]
+    log.error(event, exception=type(error).__name__, trace=trace, **facts)
+
+
+def log_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    log_crash("loop.error", context.get("exception") or RuntimeError())
+
+
+class Writer:
+    """Writes lines to standard error from a thread, and drops them when nobody reads."""
+
+    def __init__(self) -> None:
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._write_lines, name="log", daemon=True)
+        self._thread.start()
+
+    def put(self, line: str, urgent: bool) -> None:
+        if self._lines.qsize() < BACKLOG_RECORDS * (2 if urgent else 1):
+            self._lines.put(line)
+        else:
+            metrics.logs_dropped.value += 1
+
+    debug = info = warning = error = put
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._thread.join(timeout=0.5)
+
+    def _write_lines(self) -> None:
+        while True:
+            lines = [self._lines.get()]
+            lines += [self._lines.get() for _ in range(self._lines.qsize())]
+            data = "".join(f"{line}\n" for line in lines if line).encode(errors="backslashreplace")
+            # Not `sys.stderr`: a blocked write would hold its lock, and with it the process's exit.
+            with suppress(OSError):
+                while data:
+                    data = data[os.write(2, data) :]
+            if None in lines:
+                return
+
+
+class _LibraryRecords(logging.Handler):
+    """Passes on libraries' warnings without their arguments, which may quote a request."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1]:
+            log_crash("library.error", record.exc_info[1], library=record.name)
+        else:
+            log.warning(
+                "library.warning", library=record.name, at=f"{record.module}:{record.lineno}"
+            )
+
+
+def configure(level: str) -> Writer:
+    """Log JSON lines to standard error, or readable ones if that is a terminal."""
+    writer = Writer()
+    render: structlog.typing.Processor = (
+        structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR"), sort_keys=False)
+        if sys.stderr.isatty()
+        else structlog.processors.JSONRenderer()
+    )
+
+    def to_writer(logger: Any, method: str, record: EventDict) -> tuple[Any, ...]:
+        urgent = "security_audit" in record
+        return (render(logger, method, record), urgent), {}
+
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            to_writer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: writer,
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryRecords()], force=True)
+    # uvicorn warns of each malformed request, which would let anyone fill the log.
+    logging.getLogger("uvicorn").setLevel(logging.ERROR)
+    return writer

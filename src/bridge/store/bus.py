@@ -1,0 +1,30 @@
+"""The bus between instances."""
+
+from collections.abc import Awaitable, Mapping
+from typing import Protocol
+
+from bridge.store.leases import Presence
+
+
+class Subscription(Protocol):
+    """It has no gap: rather than lose anything and go on, it fails, or stays silent for good."""
+
+    async def receive(self) -> bytes | Presence:
+        """The next thing published to this instance. Raises `StoreUnavailable`."""
+
+    async def verify(self) -> None:
+        """Raise `StoreUnavailable` if the store cannot be written, lost its data, or moved."""
+
+    async def close(self) -> None: ...
+
+
+class Bus(Protocol):
+    async def subscribe(self, instance: str) -> Subscription:
+        """Returns once publishing reaches this instance. Raises `StoreUnavailable`."""
+
+    def publish(self, batches: Mapping[str, bytes]) -> Awaitable[list[object]]:
+        """Send each instance its batch, at most once, in the order of the calls.
+
+        For each instance the result is the number of listeners. Any other result, or
+        `StoreUnavailable`, means that the batch may or may not arrive. A batch must not begin `{`.
+        """

@@ -1,0 +1,63 @@
+"""Leases: which instance holds each endpoint's connection, and in which generation.
+
+A generation is the registry revision that the connection's hello wrote, so it only grows. A lease
+never gives way to an older generation, and an ended one stays for a while to keep them out.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+# An instance that has not heard its subscription for this long has stopped routing by itself.
+FENCE_SECONDS = 2.0
+
+
+class Lease(Struct, frozen=True, gc=False):
+    generation: int
+    instance: str  # Empty once the lease has ended.
+    seen_at: int
+    revoked: bool = False
+
+
+class Presence(Struct, frozen=True):
+    """All of one user's leases, by machine id."""
+
+    user: str
+    revision: int  # The newest registry revision that anyone announced.
+    leases: dict[str, Lease]
+    expires_in_ms: int = 0  # Until the first live lease ends, unless renewed; 0 if none will.
+
+
+class Takeover(Struct, frozen=True):
+    replaced: bool  # Whether this call ended a live lease.
+    ousted: list[str]  # Instances that may not yet know that they lost one of this user's leases.
+
+
+class Leases(Protocol):
+    """Each call may raise `StoreUnavailable`.
+
+    A change and its announcement are one atomic step: every instance that holds or just lost one
+    of the user's leases gets the new `Presence` on its subscription, before anything published
+    later. So does the caller of a claim or renewal that did not succeed.
+    """
+
+    async def claim(self, user: str, machine: str, generation: int, instance: str) -> Takeover:
+        """Take the lease, unless the same or a newer generation is known."""
+
+    async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
+        """End any older lease, and keep older claims out."""
+
+    async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:
+        """For each user, machine and generation, end that lease and no other."""
+
+    async def renew(self, generations: Mapping[str, Sequence[int]], instance: str) -> list[int]:
+        """Extend each user's listed leases, and end any that have expired.
+
+        Returns, for each user, the ms until another instance's lease expires, or 0.
+        """
+
+    async def announce(self, user: str, revision: int) -> None:
+        """Make it known that the registry has changed."""
+
+    async def read(self, user: str) -> Presence: ...

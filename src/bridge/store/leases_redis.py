@@ -1,0 +1,49 @@
+"""Leases in Redis: one document for each user, changed only by `leases.lua`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from bridge.store.leases import FENCE_SECONDS, Presence, Takeover
+from bridge.store.redis_keys import Keys
+from bridge.store.redis_link import RedisLink, Script
+
+decode_presence = msgspec.json.Decoder(Presence).decode
+
+_SCRIPT = Script("leases.lua")
+
+
+class RedisLeases:
+    def __init__(self, link: RedisLink, keys: Keys, ttl: float) -> None:
+        self._link = link
+        self._keys = keys
+        self._constants = (keys.channel(""), round(ttl * 1000), round(FENCE_SECONDS * 1000))
+
+    async def claim(self, user: str, machine: str, generation: int, instance: str) -> Takeover:
+        return _takeover(*await self._run([(user, "claim", machine, generation, instance)]))
+
+    async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
+        return _takeover(*await self._run([(user, "revoke", machine, generation)]))
+
+    async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:
+        await self._run((user, "release", *lease) for user, *lease in leases)
+
+    async def renew(self, generations: Mapping[str, Sequence[int]], instance: str) -> list[int]:
+        return await self._run((user, "renew", instance, *own) for user, own in generations.items())
+
+    async def announce(self, user: str, revision: int) -> None:
+        await self._run([(user, "announce", revision)])
+
+    async def read(self, user: str) -> Presence:
+        (document,) = await self._run([(user, "read")])
+        return decode_presence(document)
+
+    async def _run(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+        return await self._link.evaluate(
+            _SCRIPT, [(self._keys.leases(call[0]), *self._constants, *call) for call in calls]
+        )
+
+
+def _takeover(reply: list[Any]) -> Takeover:
+    return Takeover(bool(reply[0]), [instance.decode() for instance in reply[1:]])

@@ -1,0 +1,71 @@
+"""Opening the stores of `bridge serve`, and waiting for one that is still starting."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing
+from typing import TypeVar
+
+import tenacity
+
+from bridge.logs import log
+from bridge.settings import Settings
+from bridge.store import Stores, postgres
+from bridge.store.bus_redis import RedisBus
+from bridge.store.errors import StoreMisconfigured, StoreUnavailable
+from bridge.store.leases_redis import RedisLeases
+from bridge.store.redis_keys import Keys
+from bridge.store.redis_link import RedisLink
+from bridge.store.redis_server import RedisServer
+from bridge.store.registry_postgres import PostgresRegistry
+from bridge.store.sessions_redis import RedisSessions
+from bridge.store.usage_redis import RedisUsage
+
+T = TypeVar("T")
+
+
+def redis_servers(settings: Settings) -> tuple[RedisServer, RedisServer]:
+    """Our Redis and MonkeyCode's, which may be the same one."""
+    own = settings.redis_url, "BRIDGE_REDIS_URL"
+    theirs = (settings.session_redis_url, "BRIDGE_SESSION_REDIS_URL")
+    return RedisServer(*own, "redis"), RedisServer(*(theirs if theirs[0] else own), "sessions")
+
+
+@asynccontextmanager
+async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
+    own, theirs = map(RedisLink, redis_servers(settings))
+    keys = Keys(settings.redis_prefix)
+    with closing(own), closing(theirs):
+        await migrate(settings)
+        await _once_started(lambda: own.call("PING"))
+        await _once_started(lambda: theirs.call("PING"))
+        database = await _once_started(lambda: postgres.Database.open(settings.database_url))
+        with closing(database):
+            yield Stores(
+                PostgresRegistry(database),
+                RedisLeases(own, keys, settings.lease_ttl),
+                RedisBus(own, keys),
+                RedisUsage(own, keys),
+                RedisSessions(theirs),
+            )
+
+
+async def migrate(settings: Settings) -> list[int]:
+    applied = await _once_started(lambda: postgres.migrate(settings.database_url))
+    if applied:
+        log.info("schema.migrated", versions=applied)
+    return applied
+
+
+async def _once_started(call: Callable[[], Awaitable[T]]) -> T:
+    def say_why(state: tenacity.RetryCallState) -> None:
+        log.warning("store.waiting", reason=str(state.outcome and state.outcome.exception()))
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(StoreUnavailable)
+        & tenacity.retry_if_not_exception_type(StoreMisconfigured),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=2),
+        before_sleep=say_why,
+    )
+    async def attempt() -> T:
+        return await call()
+
+    return await attempt()

@@ -1,0 +1,21 @@
+"""The names of our keys and channels. A user's keys share a hash tag; every key expires."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Keys:
+    prefix: str
+
+    def leases(self, user: str) -> str:
+        return f"{self.prefix}:{{{user}}}:leases"
+
+    def usage(self, user: str) -> str:
+        return f"{self.prefix}:{{{user}}}:usage"
+
+    def canary(self, instance: str) -> str:
+        """Vanishes only when Redis loses its data, or when the instance is gone."""
+        return f"{self.prefix}:canary:{instance}"
+
+    def channel(self, instance: str) -> str:
+        return f"{self.prefix}:instance:{instance}"

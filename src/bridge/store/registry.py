@@ -1,0 +1,50 @@
+"""The registry: each user's endpoints, kept for good."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+
+class Endpoint(Struct, gc=False):
+    """One row. The fields are the table's columns; times are Unix ms."""
+
+    machine_id: str
+    device_name: str
+    platform: str
+    os_version: str
+    arch: str
+    client_version: str
+    protocol_version: int
+    alias: str | None
+    status: Literal["active", "revoked"]
+    created_at: int
+    updated_at: int
+    revoked_at: int
+    last_seen_at: int
+
+
+COLUMNS = Endpoint.__struct_fields__
+
+
+class Roster(Struct, frozen=True):
+    """A user's endpoints by machine id, oldest first, as of one revision; 0 before any change."""
+
+    revision: int
+    endpoints: dict[str, Endpoint]
+
+
+class Registry(Protocol):
+    """No call holds a lock beyond one statement. Each may raise `StoreUnavailable`."""
+
+    async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
+        """The active endpoints, with those named by `also`, or with all revoked ones too."""
+
+    async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
+        """Write one endpoint and the new revision, if the user's revision is still `read_at`."""
+
+    async def revisions(self, users: Sequence[str]) -> dict[str, int]:
+        """The current revision of each user who has one."""
+
+    async def mark_seen(self, sightings: Sequence[tuple[str, str, int]]) -> None:
+        """For each user, machine and time, move `last_seen_at` forward. No revision changes."""

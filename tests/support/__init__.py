@@ -1,0 +1,1 @@
+"""Private servers, bridge processes and independent clients, for tests and benchmarks."""
