@@ -1,15 +1,85 @@
-"""The Litestar app of the operations port."""
+"""The Litestar app of the operations port. It only reads, and it has no login."""
 
-from litestar import Litestar
-from litestar.datastructures import State
+import base64
+import hashlib
+import re
+from contextlib import suppress
+from importlib.resources import files
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar import Litestar, MediaType, Request, Response, get
+from litestar.datastructures import CacheControlHeader, State
+from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
 
 from bridge.actors.node import Node
+from bridge.http.census import BadQuery, Query, Report, survey
+from bridge.http.exposition import scrape
+from bridge.logs import log_crash
+
+_PAGE = (files("bridge.http") / "ops.html").read_text(encoding="utf-8")
+
+
+def _inline(tag: str) -> str:
+    (source,) = re.findall(f"<{tag}>(.*)</{tag}>", _PAGE, re.DOTALL)
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+_POLICY = (
+    f"default-src 'none'; script-src {_inline('script')}; style-src {_inline('style')}; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+@get("/", media_type=MediaType.HTML, response_headers={"Content-Security-Policy": _POLICY})
+async def page() -> str:
+    return _PAGE
+
+
+@get("/metrics", media_type="text/plain; version=0.0.4")
+async def metrics(request: Request[Any, Any, Any]) -> bytes:
+    return await scrape(request.app.state.node)
+
+
+@get("/actors")
+async def actors(request: Request[Any, Any, Any]) -> Report:
+    try:
+        query = Query.from_text(request.query_params)
+    except BadQuery as error:
+        raise ValidationException(str(error)) from None
+    return await survey(request.app.state.node, query)
+
+
+async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
+    """Any web page can point a name of its own at loopback. It cannot forge the Host header."""
+    server = request.scope["server"]
+    if server and not ip_address(server[0].removeprefix("::ffff:")).is_loopback:
+        return
+    with suppress(ValueError):
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+        if host in ("localhost", request.app.state.node.settings.ops_host.lower()):
+            return
+        ip_address(host)
+        return
+    raise PermissionDeniedException("over loopback, the host must be localhost or an IP address")
+
+
+def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Response[dict[str, str]]:
+    if isinstance(error, HTTPException):
+        return Response({"error": error.detail}, status_code=error.status_code)
+    log_crash("request.crashed", error)
+    return Response({"error": "the request failed; see the log"}, status_code=503)
 
 
 def create_ops_app(node: Node) -> Litestar:
     return Litestar(
-        [],
+        [page, metrics, actors],
         state=State({"node": node}),
+        before_request=_refuse_rebound_names,
+        exception_handlers={Exception: _answer_failure},
+        cache_control=CacheControlHeader(no_store=True),
+        response_headers={"X-Content-Type-Options": "nosniff"},
         openapi_config=None,
         logging_config=None,
         debug=False,

@@ -1,0 +1,140 @@
+"""Looking into every mailbox without holding up the messages in them.
+
+Nothing here is kept up to date as messages pass: whoever asks pays for the walk, which gives the
+event loop back after each slice. So a report is a sweep over some milliseconds, not one instant.
+"""
+
+import asyncio
+import heapq
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from itertools import islice
+from operator import attrgetter
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from msgspec import Struct
+
+from bridge.metrics import ACTOR_KINDS
+
+if TYPE_CHECKING:
+    from bridge.actors.node import Node
+    from bridge.actors.runtime import Actor, Kind
+
+T = TypeVar("T")
+
+SORTS = ("depth", "bytes", "oldest_age", "high_water", "processed", "refused")
+MOST_ROWS = 1000
+SLICE = 500
+
+
+class BadQuery(Exception):
+    """Names the parameter and the rule, never the value."""
+
+
+class Row(Struct, gc=False):
+    kind: str
+    user: str | None
+    machine_id: str | None
+    depth: int
+    bytes: int
+    oldest_age: float
+    high_water: int
+    processed: int
+    refused: int
+
+
+class Report(Struct):
+    state: str
+    connections: int
+    matched: int
+    actors: list[Row]
+
+
+class Query(Struct, frozen=True):
+    sort: str = "depth"
+    limit: int = 50
+    kind: str = ""
+    user: str = ""  # An id, or the start of one.
+
+    @classmethod
+    def from_text(cls, texts: Mapping[str, str]) -> Self:
+        """A blank parameter keeps its default. Raises `BadQuery`."""
+        given = {name.lower(): text.strip().lower() for name, text in texts.items()}
+        if given.keys() - cls.__struct_fields__:
+            raise BadQuery(f"the parameters are {', '.join(cls.__struct_fields__)}")
+        sort = re.sub("[ -]", "_", given.get("sort") or cls().sort)
+        limit = given.get("limit") or str(cls().limit)
+        kind, user = given.get("kind", ""), given.get("user", "")
+        if sort not in SORTS:
+            raise BadQuery(f"sort must be one of {', '.join(SORTS)}")
+        if not (re.fullmatch("[0-9]{1,4}", limit) and 1 <= int(limit) <= MOST_ROWS):
+            raise BadQuery(f"limit must be a whole number from 1 to {MOST_ROWS}")
+        if kind and kind not in ACTOR_KINDS:
+            raise BadQuery(f"kind must be one of {', '.join(ACTOR_KINDS)}")
+        if not re.fullmatch("[0-9a-f-]{0,36}", user):
+            raise BadQuery("user must be a user's UUID, or the start of one")
+        return cls(sort, int(limit), kind, user)
+
+    @property
+    def rank(self) -> Callable[[Row], Any]:
+        """Among equals, such as empty mailboxes, those that have had trouble come first."""
+        return attrgetter(self.sort, "depth", "refused", "high_water", "processed")
+
+
+class Totals(Struct):
+    """The mailboxes of one kind."""
+
+    actors: int
+    messages: int = 0
+    bytes: int = 0
+    deepest_messages: int = 0
+    deepest_bytes: int = 0
+    oldest_age: float = 0.0
+
+
+async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
+    remaining = iter(items)
+    while part := list(islice(remaining, SLICE)):
+        yield part
+        await asyncio.sleep(0)
+
+
+async def add_up(kind: "Kind") -> Totals:
+    totals = Totals(len(kind.live))
+    async for actors in in_slices(list(kind.live)):
+        for actor in actors:
+            if backlog := actor.backlog():
+                totals.messages += backlog.messages
+                totals.bytes += backlog.bytes
+                totals.deepest_messages = max(totals.deepest_messages, backlog.messages)
+                totals.deepest_bytes = max(totals.deepest_bytes, backlog.bytes)
+                totals.oldest_age = max(totals.oldest_age, monotonic() - backlog.since)
+    return totals
+
+
+async def survey(node: "Node", query: Query) -> Report:
+    leaders: list[Row] = []
+    matched = 0
+    for kind in [query.kind] if query.kind else ACTOR_KINDS:
+        async for actors in in_slices(list(node.scheduler.kinds[kind].live)):
+            rows = [_row(actor) for actor in actors if actor.user.startswith(query.user)]
+            matched += len(rows)
+            leaders = heapq.nlargest(query.limit, leaders + rows, key=query.rank)
+    state = "draining" if node.is_draining else "serving" if node.is_subscribed else "unsubscribed"
+    return Report(state, len(node.connections), matched, leaders)
+
+
+def _row(actor: "Actor[Any]") -> Row:
+    depth, size, since = actor.backlog() or (0, 0, 0.0)
+    return Row(
+        kind=actor.KIND,
+        user=actor.user or None,
+        machine_id=actor.machine or None,
+        depth=depth,
+        bytes=size,
+        oldest_age=round(monotonic() - since, 3) if depth else 0.0,
+        high_water=max(actor.high_water, depth),
+        processed=actor.processed,
+        refused=actor.refused,
+    )
