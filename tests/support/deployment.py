@@ -1,7 +1,6 @@
 """Instances with their stores and logged-in users, on either set of back ends."""
 
 import json
-import re
 import sqlite3
 import ssl
 import tempfile
@@ -91,8 +90,9 @@ class Deployment:
             self._checked[instance] = self._checked.get(instance, 0) + len(output)
             forbidden = [MARKER, COOKIE_MARKER, PASSWORD, "Traceback"]
             forbidden += [] if crashes_allowed else ['"exception"']
-            found = re.search(f".*({'|'.join(forbidden)}).*", output)
-            assert not found, found[0]
+            for word in forbidden:
+                at = output.find(word)
+                assert at < 0, output[max(0, at - 200) : at + 2000]
 
     def close(self):
         for instance in self.instances:

@@ -27,6 +27,14 @@ def frame(payload=b"", opcode=TEXT, **bits):
     return header(len(payload), opcode, **bits) + payload
 
 
+async def read_frame(reader):
+    """The opcode and payload of a server's frame."""
+    first, size = await reader.readexactly(2)
+    if size >= 126:
+        size = int.from_bytes(await reader.readexactly(2 if size == 126 else 8))
+    return first & 0xF, await reader.readexactly(size)
+
+
 def upgrade_request(cookie, **headers):
     headers = {
         "Host": "127.0.0.1",
@@ -64,9 +72,9 @@ class RawClient:
         return client
 
     @classmethod
-    async def join(cls, instance, user, port=None):
+    async def join(cls, instance, user, port=None, machine_id=None):
         client = await cls.open(instance, user, port)
-        client.id = wire.new_id()
+        client.id = machine_id or wire.new_id()
         client.write(frame(wire.hello(client.id)))
         assert [(await client.read_json())["type"] for _ in "12"] == [
             "welcome",
@@ -80,10 +88,7 @@ class RawClient:
 
     async def read_frame(self):
         async with asyncio.timeout(wire.PATIENCE):
-            first, size = await self.reader.readexactly(2)
-            if size >= 126:
-                size = int.from_bytes(await self.reader.readexactly(2 if size == 126 else 8))
-            return first & 0xF, await self.reader.readexactly(size)
+            return await read_frame(self.reader)
 
     async def read_json(self):
         """The next text frame. Pings before it are answered."""
@@ -103,3 +108,21 @@ class RawClient:
         except (asyncio.IncompleteReadError, ConnectionError):
             return 1006
         return int.from_bytes(found[1][:2])
+
+
+async def stalled_pair(deployment, user):
+    """A sender on one instance and, on the other, a target that is not reading."""
+    sender = await wire.Endpoint.join(deployment.a, user)
+    stalled = await RawClient.join(deployment.b, user)
+    await sender.sees(stalled.id)
+    return sender, stalled
+
+
+async def fill(sender, target_id, size):
+    """Send to a target that does not read, until a message is refused. Returns the ids."""
+    sent = []
+    while sender.inbox.empty():
+        assert len(sent) * size < 100e6, "the queue has no bound"
+        sent.append(await sender.send(target_id, {"pad": "x" * size}))
+        await asyncio.sleep(0.002 if size > 10_000 else 0)
+    return sent

@@ -194,3 +194,14 @@ async def pair(deployment, user=None):
     phone = await Endpoint.join(deployment.b, user, profile={"platform": "ios"})
     await desktop.sees(phone)
     return desktop, phone
+
+
+async def rejoin(deployment, user, desktop, phone):
+    """Once both instances are ready, bring a pair back and check that it talks both ways."""
+    for instance in deployment.a, deployment.b:
+        await eventually(lambda instance=instance: is_ready(instance))
+    desktop = await Endpoint.join(deployment.a, user, desktop.id)
+    phone = await Endpoint.join(deployment.b, user, phone.id)
+    await phone.reaches(desktop)
+    await desktop.reaches(phone)
+    return desktop, phone

@@ -153,6 +153,9 @@ class ConnectionActor(Actor[Message]):
             self._socket.pause_reading()
         self.tell(Received(frames, size))
 
+    def on_binary(self, message: bytes) -> None:
+        self.tell(Ended(CloseCode.BINARY_FRAME))
+
     def on_noise(self, count: int) -> None:
         self.tell(Noise(count))
 

@@ -306,7 +306,10 @@ class DirectoryActor(Actor[Message]):
     def _broadcast(self) -> None:
         live = {lease.generation for lease in self._presence.leases.values() if lease.instance}
         audience = [pair for pair in self.members.items() if pair[1].generation in live]
-        if not audience:
+        # A lease that was just claimed is on its way here, and will bring a truer snapshot.
+        heard = self._presence.revision
+        is_early = any(m.debts is not None and m.generation > heard for m in self.members.values())
+        if is_early or not audience:
             return
         snapshot = encode(Snapshot(rules.snapshot(self.roster, self._presence)))
         is_news, self._shown = hash(snapshot) != self._shown, hash(snapshot)

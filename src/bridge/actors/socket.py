@@ -9,6 +9,8 @@ class SocketListener(Protocol):
     def on_frames(self, frames: list[bytes]) -> None:
         """Whole text messages, in valid UTF-8 and within the size limit."""
 
+    def on_binary(self, message: bytes) -> None: ...
+
     def on_noise(self, count: int) -> None:
         """Frames that carried nothing: pings, unasked pongs, empty fragments."""
 

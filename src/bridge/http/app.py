@@ -1,5 +1,6 @@
 """The Litestar app of the main port."""
 
+from functools import cache
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -8,7 +9,6 @@ from litestar import Litestar, Request, Response, get
 from litestar.datastructures import CacheControlHeader, State
 from litestar.exceptions import HTTPException, InternalServerException
 from litestar.openapi import OpenAPIConfig
-from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
 from bridge.actors.node import Node
@@ -48,7 +48,21 @@ async def readyz(request: Request[Any, Any, Any]) -> Body[None]:
 @get(f"{API_PATH}/openapi.json", include_in_schema=False)
 async def openapi(request: Request[Any, Any, Any]) -> dict[str, Any]:
     request.app.state.gate.require_secure(request.scope)
-    return request.app.openapi_schema.to_schema()
+    return _openapi_document()
+
+
+@cache
+def _openapi_document() -> dict[str, Any]:
+    """From an app of its own, because an app with a schema also serves pages for it."""
+    login = SecurityScheme(type="apiKey", security_scheme_in="cookie", name=SESSION_COOKIE)
+    config = OpenAPIConfig(
+        title="MonkeyCode bridge: endpoint management",
+        version=VERSION,
+        components=Components(security_schemes={"login": login}),
+        security=[{"login": []}],
+    )
+    app = Litestar([rest.router], openapi_config=config, logging_config=None)
+    return app.openapi_schema.to_schema()
 
 
 def _answer_failure(request: Request[Any, Any, Any], error: Exception) -> Response[Body[None]]:
@@ -69,19 +83,12 @@ def _answer_failure(request: Request[Any, Any, Any], error: Exception) -> Respon
 
 
 def create_app(node: Node, gate: Gate) -> Litestar:
-    login = SecurityScheme(type="apiKey", security_scheme_in="cookie", name=SESSION_COOKIE)
     return Litestar(
         [connect, connect_without_upgrade, rest.router, openapi, healthz, readyz],
         state=State({"node": node, "gate": gate}),
         exception_handlers={Exception: _answer_failure},
         cache_control=CacheControlHeader(no_store=True),
-        openapi_config=OpenAPIConfig(
-            title="MonkeyCode bridge: endpoint management",
-            version=VERSION,
-            components=Components(security_schemes={"login": login}),
-            security=[{"login": []}],
-            render_plugins=[JsonRenderPlugin()],
-        ),
+        openapi_config=None,
         logging_config=None,
         debug=False,
         pdb_on_exception=False,

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from bridge.http.frame_parser import ParserPool
@@ -26,13 +26,15 @@ from bridge.protocol.frames import encode
 from bridge.protocol.rest import Body
 from bridge.settings import KIB
 
-HEAD_BYTES = 32 * KIB
+PART_BYTES = 32 * KIB  # For a request's head, and again for its body.
+PIPELINED_REQUESTS = 64
 # For a TLS handshake, and again from connecting or the last response to the next response.
 REQUEST_SECONDS = 10.0
 BACKLOG = 4096
 
 _ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _RESERVED_FILES = 64
+_SLICE_BYTES = 4 * KIB
 
 
 def file_limit() -> int:
@@ -87,8 +89,9 @@ class _Http(HttpToolsProtocol):
     def __init__(self, listener: "Listener") -> None:
         super().__init__(listener.config, listener.state, {})
         self._listener = listener
-        self._head_bytes: int | None = 0  # None while a body is being read.
-        self._is_upgrading = self._is_refused = False
+        self._running: RequestResponseCycle | None = None
+        self._part_bytes = 0
+        self._is_in_body = self._is_upgrading = self._is_refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -96,30 +99,44 @@ class _Http(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._listener.waiting.pop(self, None)
+        self._abandon_requests()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        # In slices, since httptools would gather a header of any length.
-        for start in range(0, len(data), 4 * KIB):
+        # In slices, since uvicorn would take in a header, a body or a pipeline of any length.
+        for start in range(0, len(data), _SLICE_BYTES):
             if self._is_refused:
                 break
             if self._is_upgrading:
-                return self.refuse(400, "frames must wait for the upgrade's answer", {})
-            piece = data[start : start + 4 * KIB]
-            if self._head_bytes is not None:
-                self._head_bytes += len(piece)
+                self.refuse(400, "frames must wait for the upgrade's answer", {})
+                break
+            piece = data[start : start + _SLICE_BYTES]
+            self._part_bytes += len(piece)
             super().data_received(piece)
-            if (self._head_bytes or 0) > HEAD_BYTES:
-                return self.refuse(431, f"the request's headers exceed {HEAD_BYTES} bytes", {})
-        return None
+            if self._part_bytes > PART_BYTES:
+                status, part = (413, "body") if self._is_in_body else (431, "head")
+                self.refuse(status, f"the request's {part} is too large", {})
+            elif len(self.pipeline) > PIPELINED_REQUESTS:
+                self.refuse(429, "too many requests are waiting on this connection", {})
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._is_in_body, self._part_bytes = True, 0
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
+        self._is_in_body, self._part_bytes = False, 0
         super().on_message_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _abandon_requests(self) -> None:
+        """uvicorn tells only the last request of a pipeline that its client has gone."""
+        self.pipeline.clear()
+        if self._running:
+            self._running.disconnected = True
+            self._running.message_event.set()
 
     def on_response_complete(self) -> None:
         if self._listener.waiting.pop(self, None):
@@ -133,13 +150,13 @@ class _Http(HttpToolsProtocol):
         if self._is_refused or self.transport.is_closing():
             return
         self._is_refused = True
-        if self.cycle:
-            self.cycle.disconnected = True
-        self.transport.write(_refusal(status, message, headers))
+        if not (self._is_in_body and self.cycle and self.cycle.response_started):
+            self.transport.write(_refusal(status, message, headers))
         # Not closed at once: with unread input that is a reset, which can destroy the answer.
+        self.loop.call_later(1, self.transport.abort)
+        self._abandon_requests()
         if self.transport.can_write_eof():
             self.transport.write_eof()
-        self.loop.call_later(0.5, self.transport.abort)
 
     def _should_upgrade_to_ws(self) -> bool:
         return True

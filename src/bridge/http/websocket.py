@@ -67,7 +67,15 @@ def _checked_text(data: bytes) -> bytes:
 class WebSocket(asyncio.BufferedProtocol):
     __slots__ = (
         *("_transport", "_listener"),
-        *("_parsers", "_parser", "_fragments", "_is_deaf", "_is_paused", "_is_penalised"),
+        *(
+            "_parsers",
+            "_parser",
+            "_fragments",
+            "_is_binary",
+            "_is_deaf",
+            "_is_paused",
+            "_is_penalised",
+        ),
         *("_is_writable", "_written", "_marked", "_confirmed", "_owed_pong"),
         *("awaits_pong", "_pinged_at", "_has_closed", "_peer_close", "_close_timer"),
     )
@@ -78,6 +86,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._parsers = parsers
         self._parser: FrameParser | None = None
         self._fragments: bytearray | None = None
+        self._is_binary = False
         self._is_deaf = False  # After a violation or the peer's close, input is thrown away.
         self._is_paused = self._is_penalised = False
 
@@ -147,19 +156,21 @@ class WebSocket(asyncio.BufferedProtocol):
                 elif frame.opcode == CLOSE:
                     self._peer_close, violation = _close_code(frame.payload), None
                     break
-                elif (text := self._add_fragment(frame)) is not None:
-                    texts.append(text)
-                else:
+                elif (message := self._add_fragment(frame)) is None:
                     noise += not frame.payload
+                elif not self._is_binary:
+                    texts.append(_checked_text(message))
+                elif not self._has_closed:
+                    self._pass_on(texts)
+                    self._listener.on_binary(message)
+                    texts = []
         except _Violation as broken:
             violation = broken.code
 
-        if not self._has_closed:
+        self._pass_on(texts)
+        if (noise or pongs) and not self._has_closed:
             self._answer_pings(pongs)
-            if texts:
-                self._listener.on_frames(texts)
-            if noise or pongs:
-                self._listener.on_noise(noise + len(pongs))
+            self._listener.on_noise(noise + len(pongs))
         if violation or self._peer_close is not None:
             # Its parser has seen a close or broken input, and can serve nobody else.
             self._is_deaf, self._parser, self._fragments = True, None, None
@@ -168,17 +179,21 @@ class WebSocket(asyncio.BufferedProtocol):
             else:
                 self._listener.on_end(violation)
 
+    def _pass_on(self, texts: list[bytes]) -> None:
+        if texts and not self._has_closed:
+            self._listener.on_frames(texts)
+
     def _add_fragment(self, frame: Frame) -> bytes | None:
         if (frame.opcode == CONTINUATION) != (self._fragments is not None):
             raise _Violation(CloseCode.PROTOCOL_ERROR)
-        if frame.opcode == BINARY:
-            raise _Violation(CloseCode.BINARY_FRAME)
+        if frame.opcode != CONTINUATION:
+            self._is_binary = frame.opcode == BINARY
         message = bytearray() if self._fragments is None else self._fragments
         if len(message) + len(frame.payload) > MAX_FRAME_BYTES:
             raise _Violation(CloseCode.TOO_LARGE)
         message += frame.payload
         self._fragments = None if frame.is_final else message
-        return _checked_text(bytes(message)) if frame.is_final else None
+        return bytes(message) if frame.is_final else None
 
     def pause_reading(self) -> None:
         self._set_reading(True, self._is_penalised)

@@ -1,0 +1,61 @@
+"""What an actor's crash takes down. The fixtures check that its log record quotes nothing."""
+
+import pytest
+
+from tests.support.deployment import MARKER
+from tests.support.sabotage import COMMAND, POISON
+from tests.support.wire import Endpoint, eventually, is_ready, pair, rest
+
+
+@pytest.fixture
+def crashing(private, request):
+    """Two instances, of which `a` has an actor that crashes on a certain word."""
+
+    def deploy(kind):
+        deployment = private(count=0, crashes_allowed=True)
+        deployment.launch(command=(*COMMAND, f"crashing-{kind}"), cwd=request.config.rootpath)
+        deployment.add_instance()
+        deployment.a.wait_until_started()
+        return deployment
+
+    return deploy
+
+
+async def recovers(deployment, kind, user, desktop, phone):
+    await phone.sees(desktop, online=False)
+    (record,) = await eventually(lambda: deployment.records("actor.crashed", kind=kind))
+    assert record["exception"] == "RuntimeError" and record["trace"]
+    await eventually(lambda: is_ready(deployment.a))
+    await (await Endpoint.join(deployment.a, user, desktop.id)).reaches(phone)
+
+
+async def test_a_connections_crash_closes_that_connection_alone(crashing):
+    deployment = crashing("connection")
+    desktop, phone = await pair(deployment, user := deployment.login())
+    sibling = await Endpoint.join(deployment.a, user)
+    await desktop.send(phone, {POISON: MARKER})
+    assert await desktop.ending() == (None, 1011)
+    await sibling.reaches(phone)
+    await recovers(deployment, "connection", user, desktop, phone)
+
+
+async def test_a_directorys_crash_closes_that_users_connections_here(crashing):
+    deployment = crashing("directory")
+    desktop, phone = await pair(deployment, user := deployment.login())
+    stranger, strangers_phone = await pair(deployment)
+    response = await rest(deployment.a, user, "PATCH", f"/{phone.id}", json={"alias": POISON})
+    assert response.status_code == 503
+    assert await desktop.ending() == (None, 1011)
+    await stranger.reaches(strangers_phone)
+    await recovers(deployment, "directory", user, desktop, phone)
+
+
+@pytest.mark.parametrize("kind", ["router", "pubsub"])
+async def test_a_crash_in_routing_closes_this_instances_connections(crashing, kind):
+    deployment = crashing(kind)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    stranger, _ = await pair(deployment)
+    await desktop.send(phone, {POISON: MARKER})
+    for endpoint in desktop, stranger:
+        assert await endpoint.ending() == ("service_unavailable", 1013)
+    await recovers(deployment, kind, user, desktop, phone)

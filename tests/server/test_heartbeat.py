@@ -1,0 +1,69 @@
+"""Pings, the login re-check and leases, with short intervals."""
+
+import asyncio
+import time
+
+from tests.support.deployment import BRISK
+from tests.support.raw import PING, PONG, RawClient, frame
+from tests.support.wire import Endpoint, eventually, pair
+
+
+async def test_native_pings_keep_coming_and_keep_the_lease_alive(deploy):
+    deployment = deploy(**BRISK)
+    user = deployment.login()
+    desktop = await Endpoint.join(deployment.a, user)
+    client = await RawClient.join(deployment.b, user)
+    started = time.monotonic()
+    for _ in range(9):  # Longer than a lease.
+        opcode, payload = await client.read_frame()
+        assert opcode == PING
+        client.write(frame(payload, PONG))
+    assert time.monotonic() - started > 7 * BRISK["heartbeat_interval"]
+    assert [seen[client.id]["online"] for seen in desktop.snapshots[1:]] == [True]
+    assert await desktop.send(client.id) == (await client.read_json())["message_id"]
+
+
+async def test_a_missing_or_wrong_pong_closes_with_a_code_that_reconnects(deploy):
+    deployment = deploy(**BRISK)
+    user = deployment.login()
+    desktop = await Endpoint.join(deployment.a, user)
+    silent, wrong = [await RawClient.join(deployment.b, user) for _ in range(2)]
+    while (await wrong.read_frame())[0] != PING:
+        pass
+    wrong.write(frame(b"something else", PONG))
+    assert [await silent.close_code(), await wrong.close_code()] == [1011, 1011]
+    await desktop.sees(silent.id, online=False)
+
+
+async def test_a_logout_closes_that_sessions_connections_alone(deploy):
+    deployment = deploy(**BRISK)
+    user = deployment.login()
+    _, phone = await pair(deployment, user)
+    laptop = await Endpoint.join(deployment.a, deployment.login(user.id))
+    deployment.logout(user)
+    assert await phone.ending() == ("unauthorized", 4003)
+    assert phone.received()[0]["error"]["retryable"] is False
+    await laptop.sees(phone, online=False)
+    await laptop.reaches(laptop)
+    await eventually(lambda: deployment.records("endpoint.session_expired", machine_id=phone.id))
+
+
+async def test_an_unreadable_session_is_not_a_logout_and_hides_no_other(shared):
+    cluster = shared(**BRISK)
+    unknown, blocked = cluster.login(), cluster.login()
+    stays, goes = await Endpoint.join(cluster.a, unknown), await Endpoint.join(cluster.a, blocked)
+    cluster.sessions.client.set(f"monkeycode_ai_session:{unknown.id}", "not a hash")
+    session = '{"is_blocked":true}'
+    cluster.sessions.client.hset(f"monkeycode_ai_session:{blocked.id}", blocked.cookie, session)
+    assert await goes.ending() == ("unauthorized", 4003)
+    await asyncio.sleep(2 * BRISK["heartbeat_interval"])
+    await stays.reaches(stays)
+
+
+async def test_a_connection_whose_lease_is_evicted_is_closed(shared):
+    cluster = shared(**BRISK)
+    user = cluster.login()
+    endpoints = await pair(cluster, user)
+    cluster.redis.client.delete(*cluster.redis.client.keys(f"{cluster.prefix}:*{user.id}*"))
+    for endpoint in endpoints:
+        assert await endpoint.ending() == ("service_unavailable", 1013)
