@@ -1,0 +1,90 @@
+"""`bridge check`: what would go wrong if `bridge serve` ran here, and how to mend it."""
+
+import argparse
+import os
+import socket
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from bridge.cli import EXIT_FAILURE
+from bridge.cli.server_options import ALL_SETTINGS, add_settings, one_line_errors, read_settings
+from bridge.settings import BadSetting, Settings, variable
+
+FEW_CONNECTIONS = 4096
+
+Finding = tuple[str, str, str]  # A verdict, the fact, and any remedy.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if nothing failed, 1 if something did, and 2 for a bad setting."
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with one_line_errors():
+        settings = read_settings(arguments)
+        settings.require_production()
+
+    import asyncio
+
+    from bridge.store.checks import check_stores
+
+    findings = [*_spelling(), *_addresses(settings), _transport(settings), _files(settings)]
+    findings += asyncio.run(check_stores(settings))
+    for verdict, fact, remedy in findings:
+        print(f"{verdict:8} {fact}" + (f"\n{'':8} {remedy}" if remedy else ""))
+    return EXIT_FAILURE if any(verdict == "failed" for verdict, _, _ in findings) else 0
+
+
+def _spelling() -> Iterator[Finding]:
+    """A misspelt variable is silently no setting at all."""
+    for name in sorted(os.environ.keys() - map(variable, ALL_SETTINGS)):
+        prefix, _, rest = name.lower().partition("_")
+        if prefix == "bridge" and (meant := get_close_matches(rest, ALL_SETTINGS, 1, cutoff=0.85)):
+            remedy = f"Did you mean {variable(meant[0])}?"
+            yield "warning", f"Settings: {name!a} is not one", remedy
+
+
+def _addresses(settings: Settings) -> Iterator[Finding]:
+    """The ports themselves are left alone, since a running instance may hold them."""
+    for name in "host", "ops_host":
+        try:
+            host = getattr(settings, name).strip("[]")
+            family, *_, address = min(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM))
+            socket.create_server(address, family=family).close()
+        except (OSError, UnicodeError):
+            fact = f"Ports: {variable(name)} is not an address of this machine"
+            yield "failed", fact, "Name one of its addresses, or 0.0.0.0 for all."
+    if settings.port and (settings.host, settings.port) == (settings.ops_host, settings.ops_port):
+        fact = "Ports: BRIDGE_PORT and BRIDGE_OPS_PORT are the same"
+        yield "failed", fact, "Give the operations port a number of its own."
+
+
+def _transport(settings: Settings) -> Finding:
+    from bridge.http.instance import load_tls
+
+    try:
+        if load_tls(settings):
+            return "ok", "TLS: the certificate and its key load", ""
+    except BadSetting as error:
+        return "failed", f"TLS: {error}", "Name a matching pair that this user can read."
+    if settings.trusted_proxies:
+        return "ok", "TLS: left to the trusted proxies", ""
+    remedy = "Set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES."
+    if settings.allow_insecure_loopback:
+        return "warning", "TLS: none, so only this machine can connect", remedy
+    return "failed", "TLS: none, so every client would be refused", remedy
+
+
+def _files(settings: Settings) -> Finding:
+    from bridge.http.instance import connections_allowed, raise_file_limit
+
+    files = raise_file_limit()
+    allowed = connections_allowed(files)
+    fact = f"Files: the limit of {files} allows {allowed} connections"
+    remedy = "Raise the hard limit: ulimit -Hn, LimitNOFILE= in systemd, or ulimits in Compose."
+    if settings.max_connections > allowed:
+        return "failed", f"{fact}, fewer than BRIDGE_MAX_CONNECTIONS", remedy
+    if not settings.max_connections and allowed < FEW_CONNECTIONS:
+        return "warning", fact, remedy
+    return "ok", fact, ""

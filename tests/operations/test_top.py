@@ -1,0 +1,101 @@
+"""`bridge top`, piped and on a terminal."""
+
+import json
+import subprocess
+import sys
+import termios
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
+import pytest
+
+from tests.operations.scenes import PATIENT, Terminal, actors, frozen_phone
+from tests.support.process import run_bridge
+from tests.support.servers import PASSWORD, free_port
+
+
+@pytest.fixture
+def bridge(shared):
+    return shared(**PATIENT)
+
+
+def ops_port(instance):
+    return instance.ops_url.rpartition(":")[2]
+
+
+async def test_once_merges_instances_and_puts_the_stuck_endpoint_first(bridge):
+    user, phone = await frozen_phone(bridge, bridge.b)
+    done = run_bridge("top", "--once", bridge.a.ops_url, bridge.b.ops_url)
+    assert (done.returncode, done.stderr) == (0, "")
+    states, table = done.stdout.split("\n\n")
+    assert [line.split()[2] for line in states.splitlines()] == ["serving"] * 2
+    _, first, *others = map(str.split, table.splitlines())
+    assert first[:5] == ["2", "connection", user.id, phone.id, str(actors(bridge.b)[0]["depth"])]
+    assert {row[0] for row in others} == {"1", "2"}
+
+
+def test_a_port_may_be_named_in_any_usual_way(bridge):
+    port = ops_port(bridge.a)
+    names = port, f":{port}", f" 127.0.0.1:{port}/ ", f"HTTP://127.0.0.1:{port}/metrics"
+    for done in (
+        run_bridge("top", "--once", "--kind", "Router", *names),
+        run_bridge("top", "--kind", "router", ops_port=port),
+    ):
+        assert done.returncode == 0
+        assert done.stdout.count(f"127.0.0.1:{port}  serving") == done.stdout.count("router") == 1
+
+
+def test_an_instance_that_fails_is_named_and_the_others_still_show(bridge):
+    dead = f"127.0.0.1:{free_port()}"
+    done = run_bridge("top", f"http://me:{PASSWORD}@{dead}", bridge.a.url, bridge.a.ops_url)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert f"{dead}  no answer: Connection refused" in done.stdout
+    assert "not a bridge's operations port (HTTP 404)" in done.stdout
+    assert "router" in done.stdout and PASSWORD not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["--sort", "size"], "--sort must be one of depth"),
+        (["--interval", "nan"], "--interval must be seconds"),
+        ([f"redis://:{PASSWORD}@127.0.0.1"], "name an operations port like"),
+        (["127.0.0.1:99999"], "name an operations port like"),
+    ],
+)
+def test_a_bad_argument_gets_one_line(arguments, advice):
+    done = run_bridge("top", *arguments, ops_port=free_port())
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert advice in done.stderr and PASSWORD not in done.stderr
+
+
+def test_an_answer_cannot_write_escapes_or_markup(own):
+    class Impostor(BaseHTTPRequestHandler):
+        def do_GET(self):
+            report = {"state": "\x1b[2J[/bold]", "connections": 0, "matched": 0, "actors": []}
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(report).encode())
+
+    server = own(HTTPServer(("127.0.0.1", 0), Impostor))
+    Thread(target=server.handle_request, daemon=True).start()
+    assert "?[2J[/bold]" in run_bridge("top", server.server_port).stdout
+
+
+async def test_a_narrow_terminal_follows_live_sorts_on_a_key_and_is_left_as_it_was(bridge, own):
+    terminal = own(Terminal("top", bridge.a.ops_url, "--interval", 0.1, columns=80))
+    terminal.shows("router")
+    user, phone = await frozen_phone(bridge)
+    terminal.shows(f"connection {user.id[:8]} {phone.id[:8]}")
+    terminal.press("p")
+    terminal.shows("PROC*")
+    terminal.press("q")
+    assert terminal.exit_status() == 0
+    assert termios.tcgetattr(terminal.device)[3] & termios.ECHO
+
+
+@pytest.mark.parametrize("command", ["top", "check"])
+def test_help_imports_nothing_slow(command):
+    call = [sys.executable, "-X", "importtime", "-m", "bridge", command, "--help"]
+    done = subprocess.run(call, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"asyncio", "httpx", "litestar", "msgspec", "redis", "rich"}
