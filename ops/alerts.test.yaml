@@ -1,0 +1,214 @@
+# promtool test rules ops/alerts.test.yaml
+# Each alert is quiet at first, and then fires for the sick series alone.
+rule_files: [alerts.yaml]
+
+tests:
+  - name: an instance that stays down, but not one that restarts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="bridge",instance="a"}', values: 1 0x30}
+      - {series: 'up{job="bridge",instance="b"}', values: 1x18 0 1x10}
+      - {series: 'up{job="other",instance="c"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: BridgeInstanceDown, eval_time: 2m}
+      - alertname: BridgeInstanceDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, job: bridge, severity: warning}
+            exp_annotations:
+              summary: a does not answer scrapes
+              runbook: docs/runbook.md#bridgeinstancedown
+
+  - name: the last instance loses Redis
+    interval: 1m
+    input_series:
+      - {series: 'bridge_subscription_up{instance="a"}', values: 0x30}
+      - {series: 'bridge_subscription_up{instance="b"}', values: 1x10 0x20}
+    alert_rule_test:
+      - {alertname: BridgeNoInstanceServing, eval_time: 10m}
+      - alertname: BridgeNoInstanceServing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No bridge instance can route messages
+              runbook: docs/runbook.md#bridgenoinstanceserving
+
+  - name: an instance without Redis
+    interval: 1m
+    input_series:
+      - {series: 'bridge_subscription_up{instance="a"}', values: 1x5 0x25}
+      - {series: 'bridge_subscription_up{instance="b"}', values: 1x19 0 1x10}
+    alert_rule_test:
+      - {alertname: BridgeSubscriptionDown, eval_time: 6m}
+      - alertname: BridgeSubscriptionDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: a cannot use Redis
+              runbook: docs/runbook.md#bridgesubscriptiondown
+
+  - name: three losses, but not one failover
+    interval: 1m
+    input_series:
+      - {series: 'bridge_subscription_losses_total{instance="a"}', values: 0x10 1 1 2 2 3x15}
+      - {series: 'bridge_subscription_losses_total{instance="b"}', values: 0x10 1x20}
+    alert_rule_test:
+      - {alertname: BridgeSubscriptionFlapping, eval_time: 14m}
+      - alertname: BridgeSubscriptionFlapping
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a keeps losing its subscription, and every connection with it
+              runbook: docs/runbook.md#bridgesubscriptionflapping
+
+  - name: errors that go on, but not one burst
+    interval: 1m
+    input_series:
+      - {series: 'bridge_store_errors_total{instance="a",store="postgres"}', values: 0+5x30}
+      - {series: 'bridge_store_errors_total{instance="a",store="redis"}', values: 0x18 500x12}
+    alert_rule_test:
+      - {alertname: BridgeStoreErrors, eval_time: 4m}
+      - alertname: BridgeStoreErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, store: postgres, severity: warning}
+            exp_annotations:
+              summary: Calls from a to postgres keep failing
+              runbook: docs/runbook.md#bridgestoreerrors
+
+  - name: a new crash, but not an old one
+    interval: 1m
+    input_series:
+      - {series: 'bridge_actor_crashes_total{instance="a",kind="router"}', values: 0x15 1x15}
+      - {series: 'bridge_actor_crashes_total{instance="a",kind="directory"}', values: 3x30}
+    alert_rule_test:
+      - {alertname: BridgeActorCrashed, eval_time: 15m}
+      - alertname: BridgeActorCrashed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, kind: router, severity: warning}
+            exp_annotations:
+              summary: A router actor crashed on a
+              runbook: docs/runbook.md#bridgeactorcrashed
+
+  - name: a stuck directory, but not a slow phone
+    interval: 1m
+    input_series:
+      - {series: 'bridge_mailbox_oldest_age_seconds{instance="a",kind="directory"}', values: 0x5 3x25}
+      - {series: 'bridge_mailbox_oldest_age_seconds{instance="a",kind="connection"}', values: 25x30}
+    alert_rule_test:
+      - {alertname: BridgeMailboxStuck, eval_time: 7m}
+      - alertname: BridgeMailboxStuck
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, kind: directory, severity: warning}
+            exp_annotations:
+              summary: Messages wait in a directory mailbox on a
+              runbook: docs/runbook.md#bridgemailboxstuck
+
+  - name: send queues that fill
+    interval: 1m
+    input_series:
+      - {series: 'bridge_send_queue_bytes{instance="a"}', values: 60x10 80x20}
+      - {series: 'bridge_send_queue_limit_bytes{instance="a"}', values: 100x30}
+    alert_rule_test:
+      - {alertname: BridgeSendQueuesNearLimit, eval_time: 10m}
+      - alertname: BridgeSendQueuesNearLimit
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: The send queues of a are near their shared limit
+              runbook: docs/runbook.md#bridgesendqueuesnearlimit
+
+  - name: an instance that fills
+    interval: 1m
+    input_series:
+      - {series: 'bridge_connections{instance="a"}', values: 80x10 90x20}
+      - {series: 'bridge_connections_limit{instance="a"}', values: 100x30}
+    alert_rule_test:
+      - {alertname: BridgeConnectionsNearLimit, eval_time: 10m}
+      - alertname: BridgeConnectionsNearLimit
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a is near its limit of connections
+              runbook: docs/runbook.md#bridgeconnectionsnearlimit
+
+  - name: a loop that is often late, but not one that seldom is
+    interval: 1m
+    input_series:
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="a",le="0.05"}', values: 0+900x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="a",le="0.5"}', values: 0+900x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="a",le="1.0"}', values: 0+1000x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="a",le="+Inf"}', values: 0+1000x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="b",le="0.05"}', values: 0+995x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="b",le="0.5"}', values: 0+995x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="b",le="1.0"}', values: 0+1000x30}
+      - {series: 'bridge_event_loop_lag_seconds_bucket{instance="b",le="+Inf"}', values: 0+1000x30}
+    alert_rule_test:
+      - {alertname: BridgeEventLoopLag, eval_time: 4m}
+      - alertname: BridgeEventLoopLag
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: The event loop of a runs late
+              runbook: docs/runbook.md#bridgeeventlooplag
+
+  - name: one slow path
+    interval: 1m
+    input_series:
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="remote",le="0.05"}', values: 0+900x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="remote",le="0.5"}', values: 0+900x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="remote",le="1.0"}', values: 0+1000x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="remote",le="+Inf"}', values: 0+1000x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="local",le="0.05"}', values: 0+995x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="local",le="0.5"}', values: 0+995x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="local",le="1.0"}', values: 0+1000x30}
+      - {series: 'bridge_routing_latency_seconds_bucket{instance="a",path="local",le="+Inf"}', values: 0+1000x30}
+    alert_rule_test:
+      - {alertname: BridgeRoutingSlow, eval_time: 9m}
+      - alertname: BridgeRoutingSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, path: remote, severity: warning}
+            exp_annotations:
+              summary: Routing on the remote path is slow on a
+              runbook: docs/runbook.md#bridgeroutingslow
+
+  - name: our failures, but not offline targets
+    interval: 1m
+    input_series:
+      - {series: 'bridge_messages_total{instance="a",path="local",result="delivered"}', values: 0+950x30}
+      - {series: 'bridge_messages_total{instance="a",path="local",result="service_unavailable"}', values: 0+50x30}
+      - {series: 'bridge_messages_total{instance="b",path="local",result="delivered"}', values: 0+500x30}
+      - {series: 'bridge_messages_total{instance="b",path="local",result="service_unavailable"}', values: 0+0x30}
+      - {series: 'bridge_messages_total{instance="b",path="local",result="target_offline"}', values: 0+500x30}
+    alert_rule_test:
+      - {alertname: BridgeMessagesFailing, eval_time: 4m}
+      - alertname: BridgeMessagesFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: Over 1% of messages fail on a, through no fault of the endpoints
+              runbook: docs/runbook.md#bridgemessagesfailing
+
+  - name: a stalled log reader
+    interval: 1m
+    input_series:
+      - {series: 'bridge_log_records_dropped_total{instance="a"}', values: 0x15 900x15}
+    alert_rule_test:
+      - {alertname: BridgeLogsDropped, eval_time: 15m}
+      - alertname: BridgeLogsDropped
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a drops log records
+              runbook: docs/runbook.md#bridgelogsdropped

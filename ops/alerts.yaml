@@ -1,0 +1,107 @@
+# Prometheus alert rules. They expect the scrape job to be named "bridge".
+groups:
+  - name: bridge
+    rules:
+      - alert: BridgeInstanceDown
+        expr: up{job="bridge"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes"
+          runbook: docs/runbook.md#bridgeinstancedown
+
+      - alert: BridgeNoInstanceServing
+        expr: absent(bridge_subscription_up == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No bridge instance can route messages"
+          runbook: docs/runbook.md#bridgenoinstanceserving
+
+      - alert: BridgeSubscriptionDown
+        expr: bridge_subscription_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use Redis"
+          runbook: docs/runbook.md#bridgesubscriptiondown
+
+      - alert: BridgeSubscriptionFlapping
+        expr: increase(bridge_subscription_losses_total[15m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing its subscription, and every connection with it"
+          runbook: docs/runbook.md#bridgesubscriptionflapping
+
+      - alert: BridgeStoreErrors
+        expr: rate(bridge_store_errors_total[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls from {{ $labels.instance }} to {{ $labels.store }} keep failing"
+          runbook: docs/runbook.md#bridgestoreerrors
+
+      - alert: BridgeActorCrashed
+        expr: increase(bridge_actor_crashes_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.kind }} actor crashed on {{ $labels.instance }}"
+          runbook: docs/runbook.md#bridgeactorcrashed
+
+      # One phone on a bad link is no incident, so connections do not count.
+      - alert: BridgeMailboxStuck
+        expr: bridge_mailbox_oldest_age_seconds{kind!="connection"} > 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Messages wait in a {{ $labels.kind }} mailbox on {{ $labels.instance }}"
+          runbook: docs/runbook.md#bridgemailboxstuck
+
+      - alert: BridgeSendQueuesNearLimit
+        expr: bridge_send_queue_bytes / bridge_send_queue_limit_bytes > 0.7
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The send queues of {{ $labels.instance }} are near their shared limit"
+          runbook: docs/runbook.md#bridgesendqueuesnearlimit
+
+      - alert: BridgeConnectionsNearLimit
+        expr: bridge_connections / bridge_connections_limit > 0.85
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is near its limit of connections"
+          runbook: docs/runbook.md#bridgeconnectionsnearlimit
+
+      - alert: BridgeEventLoopLag
+        expr: histogram_quantile(0.99, rate(bridge_event_loop_lag_seconds_bucket[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The event loop of {{ $labels.instance }} runs late"
+          runbook: docs/runbook.md#bridgeeventlooplag
+
+      - alert: BridgeRoutingSlow
+        expr: histogram_quantile(0.99, rate(bridge_routing_latency_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Routing on the {{ $labels.path }} path is slow on {{ $labels.instance }}"
+          runbook: docs/runbook.md#bridgeroutingslow
+
+      - alert: BridgeMessagesFailing
+        expr: |
+          sum without (result, path) (rate(bridge_messages_total{result=~"service_unavailable|stale_route|unknown"}[5m]))
+            / sum without (result, path) (rate(bridge_messages_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of messages fail on {{ $labels.instance }}, through no fault of the endpoints"
+          runbook: docs/runbook.md#bridgemessagesfailing
+
+      - alert: BridgeLogsDropped
+        expr: increase(bridge_log_records_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops log records"
+          runbook: docs/runbook.md#bridgelogsdropped

@@ -1,0 +1,63 @@
+"""The container files, as far as they can be tested without an engine or a cluster."""
+
+import re
+import shlex
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.ops.programs import OPS, ROOT
+from tests.support.process import run_bridge
+from tests.support.wire import http
+
+SHUTDOWN_SECONDS = 10
+
+SERVICES = yaml.safe_load((OPS / "compose.yaml").read_text())["services"]
+OBJECTS = {o["kind"]: o for o in yaml.safe_load_all((OPS / "kubernetes.yaml").read_text())}
+POD = OBJECTS["Deployment"]["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+
+
+@pytest.mark.parametrize("version", ["1.28", "1.37"])
+def test_the_kubernetes_objects_fit_the_api_schema(version):
+    for each in OBJECTS.values():
+        assert kubernetes_validate.validate(each, version, strict=True) == version
+
+
+async def test_the_probes_pass_on_a_bridge_that_refuses_plain_http(private):
+    instance = private(count=1, allow_insecure_loopback=False, trusted_proxies="10.244.0.0/16").a
+    for probe in "startupProbe", "livenessProbe", "readinessProbe":
+        assert (await http(instance, "GET", CONTAINER[probe]["httpGet"]["path"])).status_code == 200
+    script = SERVICES["bridge-1"]["healthcheck"]["test"][-1].replace("8080", str(instance.port))
+    exec(script, {})
+
+
+def test_the_grace_periods_outlast_a_shutdown():
+    pause = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert POD["terminationGracePeriodSeconds"] > pause + SHUTDOWN_SECONDS
+    assert int(SERVICES["bridge-1"]["stop_grace_period"].removesuffix("s")) > SHUTDOWN_SECONDS
+
+
+def test_every_variable_that_they_set_is_a_setting():
+    texts = [(OPS / name).read_text() for name in ("Dockerfile", "compose.yaml", "kubernetes.yaml")]
+    flags = re.findall(r"--([a-z-]+)", run_bridge("serve", "--help").stdout)
+    used = {name.lower().replace("_", "-") for name in re.findall(r"BRIDGE_(\w+)", "".join(texts))}
+    assert used and used <= set(flags)
+
+
+def test_compose_exposes_only_nginx_and_the_instances_trust_only_it():
+    assert [name for name, service in SERVICES.items() if "ports" in service] == ["nginx"]
+    proxy = SERVICES["nginx"]["networks"]["default"]["ipv4_address"]
+    upstreams = re.findall(r"server (bridge-\d):", (OPS / "nginx.conf").read_text())
+    trusted = [SERVICES[name]["environment"]["BRIDGE_TRUSTED_PROXIES"] for name in upstreams]
+    assert trusted == [proxy, proxy]
+
+
+def test_the_image_is_not_root_and_copies_only_what_the_context_holds():
+    dockerfile = (OPS / "Dockerfile").read_text()
+    assert re.search(r"^USER [1-9]", dockerfile.rpartition("\nFROM ")[2], re.M)
+    copies = re.findall(r"^COPY (?!--from)(.*) \S+$", dockerfile, re.M)
+    sources = set(shlex.split(" ".join(copies)))
+    assert sources == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert all((ROOT / source).exists() for source in sources)

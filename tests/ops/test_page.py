@@ -1,0 +1,74 @@
+"""The operations page, in real Chromium."""
+
+import re
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.operations.scenes import PATIENT, frozen_phone
+from tests.support.servers import program
+from tests.support.wire import PATIENCE, Endpoint, eventually, new_id
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture
+async def page():
+    async with async_playwright() as playwright:
+        path = program("chromium", "chromium-browser", "google-chrome")
+        browser = await playwright.chromium.launch(executable_path=path)
+        yield await browser.new_page()
+        await browser.close()
+
+
+async def test_an_sre_finds_the_stuck_user_with_nothing_loaded_from_outside(shared, page):
+    deployment, requests, complaints = shared(**PATIENT), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    await page.goto(deployment.a.ops_url)
+    await expect(page.locator("#state")).to_have_text("serving")
+
+    user, phone = await frozen_phone(deployment)
+    rows = page.locator("tbody tr")
+    await expect(rows.first).to_contain_text(f"connection{user.id}{phone.id}")
+    await expect(rows.first).to_have_class("stuck")
+
+    await page.get_by_role("button", name="Processed").click()
+    await expect(page.locator("[aria-sort]")).to_have_text("Processed")
+    await expect(rows.first).not_to_contain_text(phone.id)
+    processed = await page.locator("td:nth-child(8)").all_text_contents()
+    assert processed == sorted(processed, key=lambda text: -int(text.replace(",", "")))
+
+    await page.get_by_label("User").fill(f" {user.id[:8].upper()}")
+    await expect(rows).to_have_count(3)
+    await page.get_by_label("Kind").select_option("directory")
+    await expect(rows).to_have_text([re.compile(f"^directory{user.id}")])
+
+    assert complaints == []
+    assert all(url.startswith(f"{deployment.a.ops_url}/") for url in requests)
+
+    await page.get_by_label("User").fill("<img src=x>")
+    await expect(page.locator("#note")).to_contain_text("user must be a user's UUID")
+    await expect(rows).to_have_count(0)
+
+
+async def test_the_charts_follow_traffic_and_a_dead_instance_is_not_shown_as_well(private, page):
+    deployment = private(count=1)
+    desktop = await Endpoint.join(deployment.a, deployment.login())
+    await page.goto(deployment.a.ops_url)
+    await expect(page.locator("output")).to_have_text(["0/s", "0/s", re.compile(r"\d ms")])
+
+    async def has_risen(chart):
+        points = await page.locator(f"#{chart} polyline").get_attribute("points")
+        return len({point.split(",")[1] for point in points.split()}) > 1
+
+    await desktop.reaches(desktop)
+    await eventually(lambda: has_risen("throughput"))
+    assert not await has_risen("errors")
+    await desktop.error(await desktop.send(new_id()))
+    await eventually(lambda: has_risen("errors"))
+    await eventually(lambda: has_risen("lag"))
+
+    deployment.a.kill()
+    await expect(page.locator("#state")).to_contain_text("not answering")
