@@ -167,9 +167,9 @@ class WebSocket(asyncio.BufferedProtocol):
         except _Violation as broken:
             violation = broken.code
 
+        self._answer_pings(pongs)
         self._pass_on(texts)
         if (noise or pongs) and not self._has_closed:
-            self._answer_pings(pongs)
             self._listener.on_noise(noise + len(pongs))
         if violation or self._peer_close is not None:
             # Its parser has seen a close or broken input, and can serve nobody else.

@@ -1,0 +1,43 @@
+"""`python -m tests.conformance.echo PORT`: the bridge's transport with an echo behind it."""
+
+import socket
+import sys
+
+import uvloop
+
+from bridge.http.listener import Listener
+from bridge.protocol.codes import CloseCode
+from tests.support import raw
+
+
+class Echo:
+    def __init__(self, websocket):
+        self.websocket = websocket
+        websocket.start(self)
+
+    def on_frames(self, frames):
+        self.websocket.send(frames)
+
+    def on_binary(self, message):
+        # The bridge itself never sends binary, so its socket has no way to.
+        self.websocket._write(raw.frame(message, raw.BINARY, masked=False))
+
+    def on_end(self, violation):
+        self.websocket.close(violation or CloseCode.NORMAL)
+
+    def ignore(self, *_):
+        pass
+
+    on_noise = on_pong = on_writable = on_lost = ignore
+
+
+async def app(scope, _receive, _send):
+    Echo(scope["extensions"]["bridge.upgrade"].accept())
+
+
+async def main(port):
+    await Listener(app, set()).serve(socket.create_server(("127.0.0.1", port)))
+
+
+if __name__ == "__main__":
+    uvloop.run(main(int(sys.argv[1])))

@@ -1,0 +1,67 @@
+"""Instances that die, freeze and restart."""
+
+import asyncio
+import signal
+import time
+
+from tests.support.deployment import BRISK
+from tests.support.raw import fill, stalled_pair
+from tests.support.wire import Endpoint, eventually, http, listed, pair, rejoin, upgrade
+
+
+async def test_a_killed_instances_endpoints_fail_at_once_and_go_offline_with_their_lease(private):
+    # The next heartbeat is far off, so only a timer for the lease itself can be in time.
+    deployment = private(heartbeat_interval=4, heartbeat_timeout=0.9, lease_ttl=5)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    deployment.b.kill()
+    killed_at = time.time()
+    await asyncio.sleep(0.1)
+    error = await desktop.error(await desktop.send(phone))
+    assert (error["code"], error["retryable"]) == ("target_unavailable", True)
+
+    await desktop.sees(phone, online=False)
+    assert time.time() < killed_at + 5 + 2
+    assert desktop.directory[phone.id]["last_seen_at"] <= killed_at * 1000
+    assert (await desktop.error(await desktop.send(phone)))["code"] == "target_offline"
+    assert (await listed(deployment.a, user))[phone.id]["online"] is False
+
+
+async def test_an_instance_that_wakes_from_a_freeze_trusts_nothing_that_it_knew(private):
+    deployment = private(**BRISK)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    deployment.b.process.send_signal(signal.SIGSTOP)
+    new_phone = await Endpoint.join(deployment.a, user, phone.id)
+    await phone.send(desktop)
+    deployment.b.process.send_signal(signal.SIGCONT)
+    assert (await phone.ending())[1] in (1013, 4001)
+    await asyncio.sleep(1)  # Its late clean-up must leave the new lease alone.
+    await new_phone.reaches(desktop)
+    await desktop.reaches(new_phone)
+    await rejoin(deployment, user, desktop, new_phone)
+
+
+async def test_a_stopping_instance_says_1012_and_releases_only_its_own_leases(private):
+    deployment = private()
+    desktop, phone = await pair(deployment, user := deployment.login())
+    assert await asyncio.to_thread(deployment.b.stop) == 0
+    assert await phone.ending() == (None, 1012)
+    await desktop.sees(phone, online=False)  # Long before the lease would have run out.
+    await desktop.reaches(desktop)
+    assert (await listed(deployment.a, user))[desktop.id]["online"] is True
+
+
+async def test_a_stalled_client_and_a_frozen_redis_do_not_hold_up_a_shutdown(rig):
+    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+    sender, stalled = await stalled_pair(deployment, user := deployment.login())
+    await fill(sender, stalled.id, 200_000)
+    others = [await Endpoint.join(deployment.b, deployment.login()) for _ in range(3)]
+
+    deployment.redis.freeze()
+    deployment.b.process.terminate()
+    exiting = asyncio.create_task(asyncio.to_thread(deployment.b.process.wait, 10))
+    assert [await endpoint.ending() for endpoint in others] == [(None, 1012)] * 3
+    refusal = await upgrade(deployment.b, user)
+    assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
+    assert "stopping" in (await http(deployment.b, "GET", "/readyz")).json()["message"]
+    assert await exiting == 0
+    await eventually(lambda: not sender.is_open)

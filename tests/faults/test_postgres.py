@@ -1,0 +1,61 @@
+"""Promise 7, and the registry as the last word on revocation."""
+
+import asyncio
+
+from tests.support.servers import Postgres
+from tests.support.wire import Endpoint, eventually, listed, pair, rest
+
+
+async def test_without_postgres_endpoints_keep_talking_and_the_rest_is_told_to_retry(rig, own):
+    postgres = own(Postgres())
+    deployment = rig(postgres=postgres)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    link = deployment.postgres_link
+
+    async def is_back():
+        return all([(await rest(each, user)).status_code == 200 for each in deployment.instances])
+
+    for begin, end in [
+        (postgres.stop, postgres.start),
+        (postgres.freeze, postgres.thaw),
+        (link.black_hole, link.heal),
+    ]:
+        tablet = await Endpoint.join(deployment.b, user)
+        await desktop.sees(tablet)
+        await asyncio.to_thread(begin)
+        newcomer = await Endpoint.greet(deployment.a, user, phone.id)
+        ending, listing = await asyncio.gather(newcomer.ending(), rest(deployment.a, user))
+        assert ending == ("service_unavailable", 1013)
+        assert (listing.status_code, listing.json()["code"]) == (503, 503)
+
+        await desktop.reaches(phone)
+        await phone.reaches(desktop)
+        await tablet.socket.close()
+        await desktop.sees(tablet, online=False)
+        await asyncio.to_thread(end)
+        await eventually(is_back)
+
+
+async def test_a_change_that_an_instance_could_not_read_reaches_it_later(rig):
+    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    deployment.postgres_link.refuse()
+    tablet = await Endpoint.join(deployment.b, user)
+    await tablet.reaches(desktop)
+    await desktop.reaches(tablet)
+    await rest(deployment.b, user, "POST", f"/{phone.id}/revoke")
+    await eventually(lambda: phone.id not in desktop.directory)
+    assert (await desktop.error(await desktop.send(phone)))["code"] == "target_unavailable"
+    deployment.postgres_link.heal()
+    await desktop.sees(tablet)
+
+
+async def test_a_revoke_whose_notification_is_lost_takes_effect_by_the_heartbeat(rig):
+    deployment = rig()
+    desktop, phone = await pair(deployment, user := deployment.login())
+    # The instance that revokes never learns that its write went through, so it tells nobody.
+    deployment.postgres_link.lose_reply_to(b"revoked\x00", then_cut=True)
+    assert (await rest(deployment.a, user, "POST", f"/{phone.id}/revoke")).status_code == 503
+    assert await phone.ending() == ("endpoint_revoked", 4002)
+    await eventually(lambda: phone.id not in desktop.directory)
+    assert (await listed(deployment.b, user))[phone.id]["status"] == "revoked"
