@@ -5,6 +5,7 @@ one is imported, and it imports what is slow inside `run`, so that `--help` answ
 """
 
 import argparse
+import os
 import sys
 from importlib import import_module
 
@@ -12,11 +13,25 @@ COMMANDS = {
     "dev": "run a bridge on this machine, with nothing else installed",
     "serve": "run a production instance, on PostgreSQL and Redis",
     "migrate": "bring the database schema up to date",
+    "check": "validate the settings and the stores, and say what to mend",
+    "top": "show the deepest mailboxes of one or more instances",
+    "endpoints": "list, show, rename, revoke and restore your endpoints",
+    "call": "send a request to an endpoint and print its response",
+    "send": "send an event to an endpoint",
+    "listen": "print directory changes and incoming messages",
 }
 
 EXIT_FAILURE = 1
 EXIT_USAGE = 2
+EXIT_LOGIN = 3
+EXIT_NO_TARGET = 4
+EXIT_NOT_DELIVERED = 5
+EXIT_OUTCOME_UNKNOWN = 6
+EXIT_REMOTE_ERROR = 7
+EXIT_UNREACHABLE = 8
+EXIT_ENDPOINT_REFUSED = 9
 EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
 
 
 class CommandError(Exception):
@@ -40,7 +55,12 @@ def main() -> int:
             command.set_defaults(run=module.run)
     arguments = parser.parse_args()
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        print(end="", flush=True)  # Here, where a closed pipe can still be caught.
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+        return EXIT_CLOSED_PIPE
     except CommandError as error:
         print(f"bridge: {error}", file=sys.stderr)
         return error.status

@@ -28,18 +28,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     import platformdirs
 
+    from bridge.cli.echo import echoing
     from bridge.http.instance import Instance, run_until_signalled
     from bridge.store.local import open_stores
 
     folder = arguments.data_dir or platformdirs.user_data_path("monkeycode-bridge") / "dev"
-    with one_line_errors(), open_stores(folder.expanduser()) as (stores, cookie):
+    folder = folder.expanduser()
+    with one_line_errors(), open_stores(folder) as (stores, cookie):
         settings = read_settings(arguments, allow_insecure_loopback="on", ops_port="0")
         instance = Instance(settings)
 
         async def serve() -> None:
-            async with instance.running(stores):
+            async with instance.running(stores), echoing(instance.url, cookie, folder) as call:
                 print(f"export BRIDGE_URL={instance.url}")
-                print(f"export BRIDGE_COOKIE={cookie}", flush=True)
+                print(f"export BRIDGE_COOKIE={cookie}\n{call}", flush=True)
                 await asyncio.Event().wait()
 
         run_until_signalled(settings, serve)

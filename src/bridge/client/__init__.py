@@ -1,1 +1,41 @@
-"""The endpoint library and the management client."""
+"""The endpoint library and the management client. See docs/client.md."""
+
+from bridge.client.agent import Agent
+from bridge.client.errors import (
+    ApiError,
+    BridgeError,
+    Misconfigured,
+    NotDelivered,
+    OutcomeUnknown,
+    RemoteError,
+    Stopped,
+    UnknownTarget,
+    Unreachable,
+)
+from bridge.client.management import Management
+from bridge.client.messages import Message, Payload
+from bridge.client.names import find_endpoint, printable
+from bridge.client.reconnect import Backoff
+from bridge.client.status import State
+from bridge.protocol.frames import EndpointView
+
+__all__ = [
+    "Agent",
+    "ApiError",
+    "Backoff",
+    "BridgeError",
+    "EndpointView",
+    "Management",
+    "Message",
+    "Misconfigured",
+    "NotDelivered",
+    "OutcomeUnknown",
+    "Payload",
+    "RemoteError",
+    "State",
+    "Stopped",
+    "UnknownTarget",
+    "Unreachable",
+    "find_endpoint",
+    "printable",
+]

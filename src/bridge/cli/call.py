@@ -1,0 +1,33 @@
+"""`bridge call`: one request, and its response's payload on standard output."""
+
+import argparse
+
+from bridge.cli.client_options import add_message, wants_json
+
+add_arguments = add_message
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from msgspec import Raw
+
+    from bridge.cli.client_input import read_message
+    from bridge.cli.client_output import indented, print_json
+    from bridge.cli.client_run import own_agent, run_command
+
+    method, payload = read_message(arguments)
+
+    async def call() -> None:
+        async with own_agent("cli", arguments.timeout) as agent, agent:
+            response = await agent.request_raw(
+                agent.find(arguments.target),
+                method,
+                payload,
+                timeout=arguments.timeout,
+                message_id=arguments.message_id,
+            )
+        if wants_json(arguments):
+            print_json(Raw(response))
+        else:
+            print(indented(response))
+
+    return run_command(call())

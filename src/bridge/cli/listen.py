@@ -1,0 +1,14 @@
+"""`bridge listen`: an endpoint that prints what it sees, until it is interrupted."""
+
+import argparse
+
+from bridge.cli.client_options import add_json_flag, wants_json
+
+add_arguments = add_json_flag
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from bridge.cli.client_run import run_command
+    from bridge.cli.listener import JsonReport, TextReport, listen
+
+    return run_command(listen(JsonReport if wants_json(arguments) else TextReport))

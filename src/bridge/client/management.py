@@ -1,0 +1,102 @@
+"""The five calls of the management API. They need a login, and register no endpoint."""
+
+import json
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from bridge.client.access import Access
+from bridge.client.errors import ApiError, Unreachable
+from bridge.protocol.codes import ErrorCode
+from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
+from bridge.protocol.rules import is_uuid
+
+T = TypeVar("T")
+
+TIMEOUT = 15.0
+
+_CODES = {
+    400: "invalid_request",
+    401: ErrorCode.UNAUTHORIZED,
+    403: "forbidden",
+    404: "not_found",
+    409: ErrorCode.ENDPOINT_LIMIT_EXCEEDED,
+    413: "invalid_request",
+}
+
+
+class Management:
+    """Use in `async with`. Every call may raise `ApiError` or `Unreachable`."""
+
+    def __init__(
+        self,
+        *,
+        url: str | None = None,
+        cookie: str | None = None,
+        ca_file: str | Path | None = None,
+    ) -> None:
+        import httpx  # Slower to load than all the rest, and most agents never need it.
+
+        access = Access(url, cookie, ca_file)
+        self._url = access.api_url
+        self._network_errors = httpx.HTTPError
+        self._http = httpx.AsyncClient(
+            headers=access.headers,
+            verify=access.tls or False,  # Without TLS, spare loading the system's CAs.
+            trust_env=not access.is_loopback,
+            timeout=TIMEOUT,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.aclose()
+
+    async def list(self) -> list[ManagedEndpoint]:
+        """Revoked ones too."""
+        return await self._call("GET", "", list[ManagedEndpoint])
+
+    async def show(self, machine_id: str) -> ManagedEndpoint:
+        return await self._call("GET", _path(machine_id), ManagedEndpoint)
+
+    async def rename(self, machine_id: str, alias: str | None) -> ManagedEndpoint:
+        """None or a blank alias brings the device's own name back."""
+        return await self._call("PATCH", _path(machine_id), ManagedEndpoint, {"alias": alias})
+
+    async def revoke(self, machine_id: str) -> RevokedEndpoint:
+        """Show the user the result's `notice`: the device's login stays valid."""
+        return await self._call("POST", f"{_path(machine_id)}/revoke", RevokedEndpoint)
+
+    async def restore(self, machine_id: str) -> ManagedEndpoint:
+        return await self._call("POST", f"{_path(machine_id)}/restore", ManagedEndpoint)
+
+    async def _call(self, method: str, path: str, shape: type[T], body: Any = None) -> T:
+        try:
+            response = await self._http.request(
+                method,
+                self._url + path,
+                content=body and json.dumps(body),
+                headers=body and {"Content-Type": "application/json"},
+            )
+        except self._network_errors as error:
+            raise Unreachable.because_of(error) from None
+        status = response.status_code
+        if status == 429 or status >= 500:
+            why = f"the bridge answered with status {status}"
+            raise Unreachable(why, ErrorCode.SERVICE_UNAVAILABLE)
+        try:
+            answer = msgspec.json.decode(response.content, type=Body[Any])
+            if status == 200:
+                return msgspec.convert(answer.data, shape)
+        except (ValueError, RecursionError):
+            why = f"BRIDGE_URL leads to no bridge: HTTP status {status}"
+            raise ApiError("not_a_bridge", why, status) from None
+        raise ApiError(_CODES.get(status, "refused"), answer.message, status)
+
+
+def _path(machine_id: str) -> str:
+    if not is_uuid(machine_id):
+        raise ApiError(_CODES[404], "a machine id is a hyphenated UUID", 404)
+    return f"/{machine_id}"
