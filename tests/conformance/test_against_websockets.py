@@ -47,7 +47,7 @@ endings = st.one_of(
     st.builds(frame, small, rsv=st.integers(1, 7)),
     st.builds(frame, small, masked=st.just(False)),
     st.just(frame(b"x" * 126, PING)),
-    st.just(raw.header(MAX_FRAME + 1)),
+    st.just(frame(b"a" * (MAX_FRAME + 1))),
     st.just(frame(b"a" * MAX_FRAME, fin=False) + frame(b"a", CONTINUATION)),
 )
 runs = st.lists(messages() | controls, max_size=4).map(b"".join)
@@ -63,7 +63,8 @@ def cut_streams(draw):
 
 def according_to_websockets(stream):
     """The whole messages, the pings, and the close code that the server should send."""
-    protocol = Protocol(SERVER, state=OPEN, max_size=MAX_FRAME)
+    # Its own size limit would count a ping between fragments as part of the message.
+    protocol = Protocol(SERVER, state=OPEN, max_size=None)
     protocol.receive_data(stream)
     found, pings, parts = [], [], []
     for event in protocol.events_received():
@@ -71,6 +72,8 @@ def according_to_websockets(stream):
             pings.append(bytes(event.data))
         elif event.opcode < CLOSE:
             parts.append(event)
+            if sum(len(part.data) for part in parts) > MAX_FRAME:
+                return found, pings, 1009
             if event.fin:
                 found.append((parts[0].opcode, b"".join(part.data for part in parts)))
                 parts = []

@@ -218,7 +218,9 @@ class Actor(Generic[M]):
         if not self._mailbox and not self._held:
             return None
         waiting = self._unfinished()
-        size = sum(getattr(message, "size", 0) for message in waiting)
+        # A deep mailbox's bytes are estimated, so that looking at it does not make it deeper.
+        sample = waiting[:: 1 + len(waiting) // 1000]
+        size = sum(getattr(each, "size", 0) for each in sample) * len(waiting) // len(sample)
         return Backlog(len(waiting), size, self._held[1] if self._held else self._since)
 
     def _unfinished(self) -> list[M]:

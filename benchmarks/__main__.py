@@ -1,0 +1,44 @@
+import argparse
+from pathlib import Path
+
+import uvloop
+
+import benchmarks
+from benchmarks import capacity, report
+from benchmarks.relays import RELAYS
+from benchmarks.side_by_side import compare
+from benchmarks.workloads import WORKLOADS
+from bridge.http.instance import raise_file_limit
+
+COMPARED = [*WORKLOADS, *report.UNITS]
+PARTS = [*COMPARED, *capacity.PARTS]
+
+
+async def print_lines(part):
+    async for what, result in part():
+        print(f"| {what} | {result} |", flush=True)
+
+
+parser = argparse.ArgumentParser(prog="benchmarks/run", description=benchmarks.__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {PARTS}; by default all")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--seconds", type=float, default=1.5, help="of each measurement")
+parser.add_argument("--instances", type=int, nargs="+", choices=[1, 2], default=[1, 2])
+parser.add_argument("--relays", nargs="+", choices=[kind.NAME for kind in RELAYS])
+parser.add_argument("--chart", type=Path, metavar="FILE", help="write an SVG chart there")
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"unknown parts {sorted(unknown)}; choose from {PARTS}")
+parts = arguments.parts or PARTS
+
+raise_file_limit()
+if compared := [name for name in parts if name in COMPARED]:
+    kinds = [kind for kind in RELAYS if kind.NAME in (arguments.relays or [kind.NAME])]
+    samples = compare(kinds, compared, arguments.instances, arguments.rounds, arguments.seconds)
+    for instances in arguments.instances:
+        print(report.table(samples, instances), end="\n\n", flush=True)
+    if arguments.chart:
+        arguments.chart.write_text(report.chart(samples), encoding="utf-8")
+for name in parts:
+    if name in capacity.PARTS:
+        uvloop.run(print_lines(capacity.PARTS[name]))

@@ -1,0 +1,159 @@
+"""The relays under test: how to start each, join it, and address a message in its own protocol."""
+
+import json
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from websockets.frames import Frame, Opcode
+
+from benchmarks.machine import on_server_core
+from tests.support import raw, wire
+from tests.support.deployment import UNLIMITED, Production, User
+from tests.support.servers import Postgres, Redis, Server, free_port, program
+
+PEERS = Path(__file__).parent / "peers"
+
+
+def client_frame(payload, opcode=Opcode.TEXT):
+    return Frame(opcode, payload).serialize(mask=True)
+
+
+class Relay(ExitStack):
+    """One or two instances, running while this is entered."""
+
+    def __init__(self, instances=1, tls=None):
+        super().__init__()
+        self.instances, self.tls = instances, tls
+        self.servers = []
+
+    def __enter__(self):
+        with ExitStack() as undo, on_server_core():
+            undo.push(self)
+            self.ports = self.start()
+            undo.pop_all()
+        return self
+
+    def own(self, server):
+        self.servers.append(self.enter_context(server))
+        return server
+
+    def pids(self):
+        return [process.pid for server in self.servers for process in server.processes()]
+
+    def new_user(self):
+        return User.new()
+
+    def join(self, instance, user, machine):
+        """A blocking socket on which this endpoint can send and receive."""
+        link = socket.create_connection(("127.0.0.1", self.ports[instance % self.instances]))
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self.tls:
+            link = self.tls.context.wrap_socket(link, server_hostname="localhost")
+        link.sendall(
+            raw.upgrade_request(user.cookie).replace(wire.API.encode() + b"/connect", self.PATH)
+        )
+        for awaited, answer in self.greeting(user, machine):
+            heard = b""
+            while awaited not in heard or not heard.endswith((b"}", b"\n")):
+                heard += (more := link.recv(65536))
+                assert more, heard
+            link.sendall(answer)
+        return link
+
+
+class BridgeRelay(Relay):
+    """`bridge serve` with every check and metric on. Only its rate limits are raised."""
+
+    NAME, PATH = "bridge", f"{wire.API}/connect".encode()
+
+    def start(self):
+        postgres, self.redis = self.own(Postgres(durable=True)), self.own(Redis())
+        options = {"count": self.instances, "tls": self.tls, "log_level": "info"}
+        self.deployment = Production(postgres, self.redis, **options | self.limits())
+        self.callback(self.deployment.close)
+        return [instance.port for instance in self.deployment.instances]
+
+    def limits(self):
+        return UNLIMITED
+
+    def bridge_pids(self):
+        return [instance.process.pid for instance in self.deployment.instances]
+
+    def pids(self):
+        return super().pids() + self.bridge_pids()
+
+    def new_user(self):
+        return self.deployment.login()
+
+    def greeting(self, user, machine):
+        hello = client_frame(json.dumps(wire.hello(machine)).encode())
+        return [(b"\r\n\r\n", hello), (b"directory.snapshot", b"")]
+
+    def frame(self, user, target, envelope):
+        return client_frame(envelope)
+
+
+class _Script(Server):
+    def __init__(self, *words, after_port):
+        super().__init__()
+        self.command = lambda: [*words, self.port, *after_port]
+
+
+class SocketIO(Relay):
+    NAME, PATH = "Socket.IO", b"/socket.io/?EIO=4&transport=websocket"
+
+    def script(self):
+        return program("node"), PEERS / "socket_io.js"
+
+    def start(self):
+        redis_url = self.own(Redis()).url() if self.instances > 1 else ""
+        options = redis_url, *((self.tls.cert, self.tls.key) if self.tls else ("", ""))
+        scripts = [_Script(*self.script(), after_port=options) for _ in range(self.instances)]
+        return [self.own(script).port for script in scripts]
+
+    def greeting(self, user, machine):
+        auth = json.dumps({"user": user.id, "machine": machine}).encode()
+        return [(b'0{"sid"', client_frame(b"40" + auth)), (b'40{"sid"', b"")]
+
+    def frame(self, user, target, envelope):
+        return client_frame(b'42["message",%b]' % envelope)
+
+
+class PythonSocketIO(SocketIO):
+    NAME = "python-socketio"
+
+    def script(self):
+        return sys.executable, PEERS / "python_socketio.py"
+
+
+class _NatsServer(Server):
+    def __init__(self, tls):
+        super().__init__()
+        security = (
+            f'tls {{cert_file: "{tls.cert}", key_file: "{tls.key}"}}' if tls else "no_tls: true"
+        )
+        websocket = f"websocket {{listen: 127.0.0.1:{self.port}, {security}}}"
+        (self.folder / "nats.conf").write_text(f"listen: 127.0.0.1:{free_port()}\n{websocket}")
+
+    def command(self):
+        return [program("nats-server"), "--config", "nats.conf"]
+
+
+class Nats(Relay):
+    NAME, PATH = "NATS", b"/"
+
+    def start(self):
+        return [self.own(_NatsServer(self.tls)).port]
+
+    def greeting(self, user, machine):
+        commands = f'CONNECT {{"verbose":false}}\r\nSUB {user.id}.{machine} 1\r\nPING\r\n'
+        return [(b"INFO", client_frame(commands.encode(), Opcode.BINARY)), (b"PONG", b"")]
+
+    def frame(self, user, target, envelope):
+        head = f"PUB {user.id}.{target} {len(envelope)}\r\n".encode()
+        return client_frame(head + envelope + b"\r\n", Opcode.BINARY)
+
+
+RELAYS = BridgeRelay, SocketIO, PythonSocketIO, Nats
