@@ -8,7 +8,8 @@ from datetime import datetime
 
 import msgspec
 
-from bridge.client import printable
+from bridge.client import EndpointView, printable
+from bridge.protocol.rest import ManagedEndpoint
 
 # In valid JSON these can only stand between values.
 _LAYOUT = re.compile(r"[\t\r\n] *")
@@ -41,6 +42,12 @@ def print_table(rows: Iterable[Sequence[str]]) -> None:
     for row in cells:
         padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
         print("  ".join(padded).rstrip())
+
+
+def presence(view: EndpointView) -> str:
+    if isinstance(view, ManagedEndpoint) and view.status == "revoked":
+        return "revoked"
+    return "online" if view.online else "offline"
 
 
 def local_time(unix_ms: int | None) -> str:

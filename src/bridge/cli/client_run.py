@@ -12,6 +12,7 @@ from typing import Any
 
 from bridge import cli, client
 from bridge.cli import CommandError
+from bridge.cli.client_output import presence
 from bridge.client import Agent, BridgeError, printable
 from bridge.client.access import Access
 from bridge.client.identity import client_folder, host_name, unusable_folder
@@ -58,7 +59,10 @@ def _explain(error: BridgeError) -> list[str]:
         case client.UnknownTarget(candidates=[]):
             return [f"{error.message}; see `bridge endpoints list`"]
         case client.UnknownTarget():
-            rows = (f"  {each.machine_id}  {each.display_name}" for each in error.candidates)
+            rows = (
+                f"  {view.machine_id}  {presence(view):7}  {view.display_name}"
+                for view in error.candidates
+            )
             return [f"{error.message}; name one by its machine id:", *rows]
         case client.OutcomeUnknown():
             return [f"{error}; its message id was {error.message_id}"]

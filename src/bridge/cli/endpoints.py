@@ -66,13 +66,12 @@ async def _manage(arguments: argparse.Namespace) -> None:
 
 
 def _details(endpoint: "ManagedEndpoint") -> dict[str, str]:
-    from bridge.cli.client_output import local_time
+    from bridge.cli.client_output import local_time, presence
 
-    presence = "online" if endpoint.online else "offline"
     return {
         "Name": endpoint.display_name,
         "Machine id": endpoint.machine_id,
-        "Status": "revoked" if endpoint.status == "revoked" else presence,
+        "Status": presence(endpoint),
         "Alias": endpoint.alias or "-",
         "Device name": endpoint.device_name,
         "Platform": endpoint.platform,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from bridge.cli.client_output import one_line, print_json
+from bridge.cli.client_output import one_line, presence, print_json
 from bridge.cli.client_run import own_agent
 from bridge.client import Agent, EndpointView, Message, RemoteError, State, printable
 from bridge.protocol.frames import Snapshot
@@ -28,7 +28,7 @@ class TextReport:
             if was and was.display_name != view.display_name:
                 self._line("renamed", f"{_label(view)}, was {was.display_name}")
             if not was or was.online != view.online:
-                self._line("online" if view.online else "offline", _label(view))
+                self._line(presence(view), _label(view))
         for view in old.values():
             self._line("revoked", _label(view))
 

@@ -181,16 +181,14 @@ class Agent:
         """Yields now, and whenever the state or the directory has changed. Raises `Stopped`."""
         while True:
             change = self._status.next_change
-            if self._status.is_stopped and self.reason:
-                raise self.reason
+            self._status.raise_if_stopped()
             yield self.state
             await change.wait()
 
     async def wait_for(self, condition: Callable[[], T | None]) -> T:
         """The condition's first true result, tried now and after each change. Raises `Stopped`."""
         while not (result := condition()):
-            if self._status.is_stopped and self.reason:
-                raise self.reason
+            self._status.raise_if_stopped()
             await self._status.next_change.wait()
         return result
 

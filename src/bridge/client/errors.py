@@ -66,7 +66,7 @@ class Unreachable(BridgeError):
     @classmethod
     def because_of(cls, error: BaseException) -> Self:
         """Quotes only the system and TLS: a library's own text may quote a header."""
-        reason = type(error).__name__
+        reason = f"the connection failed ({type(error).__name__}); check BRIDGE_URL and its scheme"
         cause: BaseException | None = error
         while cause is not None:
             if isinstance(cause, ssl.SSLCertVerificationError):

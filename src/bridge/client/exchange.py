@@ -89,9 +89,15 @@ class Exchange:
             except UnicodeEncodeError:
                 raise invalid("method, target and message_id", "must be ASCII") from None
             limit = self._max_frame_bytes
-            if len(frame) > limit or len(stamp(frame, self._machine_id, _SOME_TIME)[1]) > limit:
+            stamped = frame
+            if len(frame) <= limit:
+                ((stamped,),) = stamp([frame], self._machine_id, _SOME_TIME).values()
+            if len(stamped) > limit:
                 why = f"the message exceeds the frame limit of {limit} bytes"
                 raise Rejected(ErrorCode.PAYLOAD_TOO_LARGE, why)
+            # Bytes that went on after their object would have rewritten the envelope.
+            if isinstance(payload, bytes) and not stamped.endswith(payload.strip(), 0, -1):
+                raise invalid("payload", "must be one JSON object")
         except Rejected as rejected:
             raise NotDelivered(rejected.problem, message_id) from None
         return frame

@@ -1,7 +1,4 @@
-"""One WebSocket. Frames arrive by callback and leave in batches, with no task in between.
-
-This is the only module that knows `websockets`.
-"""
+"""One WebSocket. Frames arrive by callback and leave in batches, with no task in between."""
 
 import asyncio
 import logging
@@ -16,6 +13,7 @@ from websockets.protocol import Event, State
 
 from bridge.client.access import Access
 from bridge.client.errors import Unreachable
+from bridge.client.framing import WHOLE_TEXT, masks, payload_span, text_frame
 from bridge.client.reconnect import after_refusal
 from bridge.protocol.rules import MAX_FRAME_BYTES
 
@@ -34,8 +32,12 @@ class Link(ClientConnection):
         self.on_writable: Callable[[], None] = lambda: None
         self.ended: asyncio.Future[int] = self.loop.create_future()  # With the close code.
         self._fragments: bytearray | None = None
-        self._batched = 0
+        self._partial: list[bytes] = []  # The start of a frame, which lacks `_lacking` bytes.
+        self._lacking = 0
         self._heard_at = monotonic()
+        self._batch: list[bytes] = []
+        self._batched = 0
+        self._masks = masks()
 
     # Writing.
 
@@ -48,7 +50,7 @@ class Link(ClientConnection):
         if not self._batched:
             self.loop.call_soon(self._flush)
         self._batched += len(frame)
-        self.protocol.send_text(frame)
+        self._batch.append(text_frame(frame, next(self._masks)))
 
     def _flush(self) -> None:
         self._batched = 0
@@ -57,8 +59,10 @@ class Link(ClientConnection):
             self.on_writable()
 
     def send_data(self) -> None:
-        # An empty chunk asks for a half-close, which `finish` makes needless.
-        if data := b"".join(self.protocol.data_to_send()):
+        # Ours first, so that none follows a close. Joining drops the empty chunk that asks for a
+        # half-close, which `finish` makes needless.
+        batch, self._batch = self._batch, []
+        if data := b"".join(batch + self.protocol.data_to_send()):
             self.transport.write(data)
 
     def resume_writing(self) -> None:
@@ -69,6 +73,34 @@ class Link(ClientConnection):
 
     def data_received(self, data: bytes) -> None:
         self._heard_at = monotonic()
+        if self.response is None:
+            # No further than the end of the headers, so that we know where the first frame starts.
+            lines = iter(data.splitlines(keepends=True))
+            while self.response is None and (line := next(lines, b"")):
+                self._delegate(line)
+            data = b"".join(lines)
+        self._partial.append(data)
+        self._lacking -= len(data)
+        if self._lacking <= 0:
+            self._split(b"".join(self._partial))
+
+    def _split(self, data: bytes) -> None:
+        at, size, self._lacking = 0, len(data), 0
+        while at + 2 <= size and not self.ended.done():
+            start, end = payload_span(data, at)
+            if start <= size and (end - start > MAX_FRAME_BYTES or data[at + 1] & 0x80):
+                self._delegate(data[at:])  # Too large, or masked: this fails the connection.
+            elif end > size:
+                self._lacking = (end if start <= size else start) - size
+                break
+            elif data[at] == WHOLE_TEXT and self._fragments is None:
+                self.on_frame(data[start:end])
+            else:
+                self._delegate(data[at:end])
+            at = end
+        self._partial = [] if at >= size or self.ended.done() else [data[at:]]
+
+    def _delegate(self, data: bytes) -> None:
         super().data_received(data)
         if self.protocol.close_rcvd or self.protocol.parser_exc:
             self._end()
@@ -77,10 +109,7 @@ class Link(ClientConnection):
         if not isinstance(event, Frame):
             super().process_event(event)
         elif event.opcode is Opcode.TEXT:
-            if event.fin:
-                self.on_frame(bytes(event.data))
-            else:
-                self._fragments = bytearray(event.data)
+            self._fragments = bytearray(event.data)
         elif event.opcode is Opcode.CONT and self._fragments is not None:
             self._fragments += event.data
             if event.fin:

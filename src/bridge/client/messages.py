@@ -78,7 +78,7 @@ def write_payload(payload: Sendable) -> Raw:
     try:
         if isinstance(payload, bytes):
             payload.decode()  # The bridge would close us for good over bad UTF-8.
-            return Raw(payload)
+            return Raw(payload.strip())
         try:
             return Raw(b"{}" if payload is None else _encode(payload))
         except UnicodeEncodeError:  # A lone surrogate, which only an escape can carry.

@@ -17,6 +17,7 @@ from bridge.protocol.rules import PROTOCOL_VERSIONS, is_message_id, is_method, i
 WELCOME_SECONDS = 15.0
 
 _OPENING_BRACE = ord("{")
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
 _decode_control = msgspec.json.Decoder(Welcome | Snapshot | ErrorFrame).decode
 
 
@@ -60,10 +61,13 @@ class Session:
     def _read(self, frame: bytes) -> None:
         self._last_words = None
         try:
-            envelope = read_envelope(frame)
-        except Rejected:
-            self._read_control(frame)
-            return
+            envelope = _decode_envelope(frame)
+        except (ValueError, RecursionError):
+            try:
+                envelope = read_envelope(frame)  # Slower, but it takes lone surrogates.
+            except Rejected:
+                self._read_control(frame)
+                return
         if self._online.done() and self._is_sound(envelope):
             self._listener.on_envelope(envelope)
         else:

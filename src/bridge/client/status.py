@@ -34,6 +34,10 @@ class Status:
     def seconds_online(self) -> float:
         return monotonic() - self._online_since if self.state is State.ONLINE else 0.0
 
+    def raise_if_stopped(self) -> None:
+        if self.is_stopped and self.reason:
+            raise self.reason
+
     def go_online(self, limits: Limits, endpoints: list[EndpointView]) -> None:
         self.state, self.reason, self.limits = State.ONLINE, None, limits
         self.connections += 1
