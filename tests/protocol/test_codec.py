@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +41,11 @@ value_texts = st.recursive(
 values = value_texts.map(json.loads).filter(lambda value: "Infinity" not in json.dumps(value))
 
 
+def stamp_one(frame):
+    ((target, (stamped,)),) = stamp([frame], SOURCE, 7).items()
+    return target, stamped
+
+
 @st.composite
 def envelopes(draw):
     envelope = {"type": draw(st.sampled_from(["event", "request", "response"]))}
@@ -65,7 +71,7 @@ def test_stamping_keeps_the_payload_and_nothing_unknown(envelope, payload, extra
     members = [f'"{name}":{space}"{value}"' for name, value in envelope.items()]
     members += [f'"payload":{space}{payload}{space}', f'"extra":{extra}']
     random.shuffle(members)
-    target, stamped = stamp(f"{space}{{{','.join(members)}}}{space}".encode(), SOURCE, 7)
+    target, stamped = stamp_one(f"{space}{{{','.join(members)}}}{space}".encode())
 
     assert target == envelope["target"].lower()
     assert stamped.endswith(f'"payload":{payload}}}'.encode())
@@ -78,7 +84,7 @@ def test_stamping_keeps_the_payload_and_nothing_unknown(envelope, payload, extra
 def test_a_wrong_value_is_blamed_on_its_field(envelope, field, value):
     frame = json.dumps(envelope | {"payload": {}, field: value}).encode()
     try:
-        stamp(frame, SOURCE, 7)
+        stamp_one(frame)
     except Rejected as rejected:
         assert rejected.problem.message.startswith(f"{field} ")
         assert readable_id(frame) == (None if field == "message_id" else envelope["message_id"])
@@ -94,9 +100,29 @@ def test_whatever_is_forwarded_was_json_and_means_the_same(frame):
     named = readable_id(frame)
     assert named is None or json.loads(frame)["message_id"] == named
     with suppress(Rejected):
-        forwarded = json.loads(stamp(frame, SOURCE, 7)[1])
+        forwarded = json.loads(stamp_one(frame)[1])
         assert forwarded["payload"] == json.loads(frame)["payload"]
         assert (forwarded["source"], forwarded["message_id"]) == (SOURCE, named)
+
+
+whole = st.builds(
+    lambda envelope, target: envelope | {"target": target, "payload": {}},
+    envelopes(),
+    st.sampled_from([SOURCE, SOURCE.upper(), SOURCE.replace("a", "b")]),
+)
+
+
+@given(st.lists(whole.map(lambda e: json.dumps(e).encode()) | damaged(whole), max_size=4))
+def test_frames_fare_together_as_they_would_alone(frames):
+    alone = {}
+    try:
+        for target, stamped in map(stamp_one, frames):
+            alone.setdefault(target, []).append(stamped)
+    except Rejected:
+        with pytest.raises(Rejected):
+            stamp(frames, SOURCE, 7)
+    else:
+        assert stamp(frames, SOURCE, 7) == alone
 
 
 @given(uuids, st.integers(0, 36), st.characters(max_codepoint=300), st.integers(0, 1))

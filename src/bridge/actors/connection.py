@@ -7,21 +7,19 @@ A crash closes this socket with 1011, and no other.
 """
 
 import asyncio
-import math
-from time import monotonic, time
+from time import monotonic
 from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct
 
 from bridge import metrics
+from bridge.actors.intake import Intake
 from bridge.actors.parcel import Parcel
-from bridge.actors.rates import Allowance
 from bridge.actors.runtime import Actor, Backlog
 from bridge.actors.send_queue import SendQueue
 from bridge.actors.socket import Socket
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
-from bridge.protocol.envelope import readable_id, stamp
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected, encode
 from bridge.protocol.hello import read_hello
 
@@ -70,8 +68,7 @@ class Deadline(Struct, gc=False):
 
 
 class Welcomed(Struct):
-    generation: int
-    allowance: Allowance
+    intake: Intake
     frames: list[bytes]
 
 
@@ -98,11 +95,11 @@ class ConnectionActor(Actor[Message]):
     CAPACITY = 16_384
 
     __slots__ = (
-        *("cookie", "state", "_node", "_router", "_directory", "_debts", "_generation"),
-        *("_socket", "_allowance", "_unread", "_early", "_queue"),
+        *("cookie", "state", "_node", "_router", "_directory", "_debts"),
+        *("_socket", "_intake", "_unread", "_early", "_queue"),
         *("_timer", "_due", "_progress", "_checks_left"),
     )
-    _allowance: Allowance
+    _intake: Intake
 
     def __init__(
         self, node: "Node", socket: Socket, user: str, cookie: str, debts: dict[str, float]
@@ -114,7 +111,6 @@ class ConnectionActor(Actor[Message]):
         self._router = node.router
         self._directory: DirectoryActor | None = None
         self._debts = debts or None
-        self._generation = 0
 
         self._socket = socket
         self._unread = 0
@@ -129,8 +125,8 @@ class ConnectionActor(Actor[Message]):
 
     # What other actors ask of a connection.
 
-    def welcome(self, generation: int, allowance: Allowance, frames: list[bytes]) -> None:
-        self.tell(Welcomed(generation, allowance, frames))
+    def welcome(self, intake: Intake, frames: list[bytes]) -> None:
+        self.tell(Welcomed(intake, frames))
 
     def show(self, snapshot: bytes) -> None:
         self.tell(NewSnapshot(snapshot))
@@ -184,7 +180,10 @@ class ConnectionActor(Actor[Message]):
                 if len(message.frames) > quota:
                     later.append(_split_off(message, quota))
                 quota -= len(message.frames)
-                self._forward(message)
+                self._unread -= message.size
+                if errors := self._intake.take(message.frames, message.size):
+                    self._send_errors(errors)
+                    self._close_if_abusive()
             elif later and isinstance(message, Input):
                 later.append(message)
             else:
@@ -192,7 +191,7 @@ class ConnectionActor(Actor[Message]):
         if later:
             self._socket.pause_reading()
             self.put_back(later)
-        elif quota < FRAMES_PER_TURN and not self._unread:
+        elif self._socket.is_paused and not self._unread:
             self._socket.resume_reading()
 
     def _handle(self, message: Message) -> None:
@@ -215,8 +214,8 @@ class ConnectionActor(Actor[Message]):
             case Welcomed() if self.state is JOINING:
                 self._open(message)
             case Noise() if self.state is OPEN:
-                if wait := self._allowance.take(message.count, 0):
-                    self._over_rate(wait)
+                self._intake.take_noise(message.count)
+                self._close_if_abusive()
             case Deadline() if message.due == self._due:
                 self._on_deadline()
             case Ended():
@@ -252,65 +251,13 @@ class ConnectionActor(Actor[Message]):
         self._debts = None
 
     def _open(self, welcomed: Welcomed) -> None:
-        self.state = OPEN
-        self._generation, self._allowance = welcomed.generation, welcomed.allowance
+        self.state, self._intake = OPEN, welcomed.intake
         metrics.handshakes.of("welcomed").value += 1
         self._socket.send(welcomed.frames)
         self._drain()
         if self._early:
             self.put_back(self._early)
             self._early = None
-
-    # From the endpoint.
-
-    def _forward(self, received: Received) -> None:
-        frames, now = received.frames, time()
-        self._unread -= received.size
-        metrics.received_bytes.value += received.size
-        if self._allowance.take(len(frames), received.size):
-            frames = self._within_rate(frames)
-
-        by_target: dict[str, list[bytes]] = {}
-        source, routed_at = self.machine, int(now * 1000)
-        for frame in frames:
-            try:
-                target, stamped = stamp(frame, source, routed_at)
-            except Rejected as rejected:
-                self._send_errors([self._unrouted(frame, rejected.problem)])
-                continue
-            if target in by_target:
-                by_target[target].append(stamped)
-            else:
-                by_target[target] = [stamped]
-
-        for target, frames in by_target.items():
-            parcel = Parcel(self.user, source, self._generation, target, now, frames)
-            if not self._router.offer(parcel):
-                self._node.ledger.record(parcel, problems.SERVICE_UNAVAILABLE.code)
-                self.refuse(parcel.message_ids(), problems.SERVICE_UNAVAILABLE)
-
-    def _within_rate(self, frames: list[bytes]) -> list[bytes]:
-        admitted, errors = [], []
-        for frame in frames:
-            if wait := self._allowance.take(1, len(frame)):
-                errors.append(self._unrouted(frame, self._over_rate(wait)))
-            else:
-                admitted.append(frame)
-        self._send_errors(errors)
-        return admitted
-
-    def _over_rate(self, wait: float) -> Problem:
-        advice = self._allowance.note_refusal(wait)
-        problem = problems.rate_limited(math.ceil((advice or wait) * 1000))
-        if advice is None:
-            self.close(CloseCode.POLICY_VIOLATION, problem)
-        return problem
-
-    def _unrouted(self, frame: bytes, problem: Problem) -> ErrorFrame:
-        message_id = readable_id(frame)
-        ledger = self._node.ledger
-        ledger.record_unrouted(self.user, self.machine, message_id, len(frame), problem.code)
-        return ErrorFrame(problem, message_id)
 
     # To the endpoint.
 
@@ -333,7 +280,7 @@ class ConnectionActor(Actor[Message]):
         if self._queue is not None:
             if not self._queue.add_errors(frames):
                 self._close(CloseCode.TRY_AGAIN_LATER)
-        elif frames and self.state is OPEN:
+        elif self.state is OPEN:
             self._write(frames)
 
     def _write(self, frames: list[bytes]) -> None:
@@ -416,6 +363,10 @@ class ConnectionActor(Actor[Message]):
         else:
             self._leave("peer")
             self._close(CloseCode.NORMAL)
+
+    def _close_if_abusive(self) -> None:
+        if self._intake.abuse:
+            self._close(CloseCode.POLICY_VIOLATION, self._intake.abuse)
 
     def _close(self, code: CloseCode, problem: Problem | None = None) -> None:
         if problem and self.state not in (LEAVING, CLOSED):

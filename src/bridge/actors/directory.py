@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from bridge.actors import roster as rules
 from bridge.actors.connection import JOINING, ConnectionActor
+from bridge.actors.intake import Intake
 from bridge.actors.rates import UserRates
 from bridge.actors.runtime import Actor, Ask
 from bridge.logs import audit
@@ -316,10 +317,13 @@ class DirectoryActor(Actor[Message]):
         for connection, member in audience:
             if member.debts is not None:
                 allowance = self._rates.allowance(connection.machine, member.debts)
+                intake = Intake(
+                    self._node, self.user, connection.machine, member.generation, allowance
+                )
                 member.debts = None
                 version = self.roster.endpoints[connection.machine].protocol_version
                 frames = [self._node.welcome_frame(version), snapshot]
-                connection.welcome(member.generation, allowance, frames)
+                connection.welcome(intake, frames)
             elif is_news:
                 connection.show(snapshot)
 

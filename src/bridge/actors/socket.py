@@ -29,6 +29,7 @@ class SocketListener(Protocol):
 
 class Socket(Protocol):
     awaits_pong: bool
+    is_paused: bool
 
     def start(self, listener: SocketListener) -> None: ...
 

@@ -73,7 +73,7 @@ class WebSocket(asyncio.BufferedProtocol):
             "_fragments",
             "_is_binary",
             "_is_deaf",
-            "_is_paused",
+            "is_paused",
             "_is_penalised",
         ),
         *("_is_writable", "_written", "_marked", "_confirmed", "_owed_pong"),
@@ -88,7 +88,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._fragments: bytearray | None = None
         self._is_binary = False
         self._is_deaf = False  # After a violation or the peer's close, input is thrown away.
-        self._is_paused = self._is_penalised = False
+        self.is_paused = self._is_penalised = False
 
         self._is_writable = True
         self._written = self._marked = self._confirmed = self._pinged_at = 0  # Stream offsets.
@@ -199,17 +199,16 @@ class WebSocket(asyncio.BufferedProtocol):
         self._set_reading(True, self._is_penalised)
 
     def resume_reading(self) -> None:
-        if self._is_paused:
-            self._set_reading(False, self._is_penalised)
+        self._set_reading(False, self._is_penalised)
 
     def _sit_out(self, seconds: float) -> None:
         if not self._is_penalised:
-            self._set_reading(self._is_paused, True)
+            self._set_reading(self.is_paused, True)
             loop = asyncio.get_running_loop()
-            loop.call_later(seconds, lambda: self._set_reading(self._is_paused, False))
+            loop.call_later(seconds, lambda: self._set_reading(self.is_paused, False))
 
     def _set_reading(self, is_paused: bool, is_penalised: bool) -> None:
-        self._is_paused, self._is_penalised = is_paused, is_penalised
+        self.is_paused, self._is_penalised = is_paused, is_penalised
         if self._transport.is_closing():
             return
         if is_paused or is_penalised:

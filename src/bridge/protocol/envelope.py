@@ -10,7 +10,13 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.frames import Rejected, encode, invalid
-from bridge.protocol.rules import MAX_FRAME_BYTES, is_message_id, is_method, is_uuid
+from bridge.protocol.rules import (
+    MAX_FRAME_BYTES,
+    are_message_ids,
+    is_message_id,
+    is_method,
+    is_uuid,
+)
 
 
 class Envelope(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -47,45 +53,53 @@ _decode_named = msgspec.json.Decoder(_Named).decode
 _blamed_field = re.compile(r"(?:at `\$\.|missing required field `)(\w+)`\Z").search
 
 
-def stamp(frame: bytes, source: str, routed_at: int) -> tuple[str, bytes]:
-    """Turn a UTF-8 frame from `source` into its target and the frame to forward.
+def stamp(frames: list[bytes], source: str, routed_at: int) -> dict[str, list[bytes]]:
+    """Turn UTF-8 frames from `source` into the frames to forward, by target and in order.
 
-    Raises `Rejected`.
+    Raises `Rejected` if any of them is invalid.
     """
-    try:
-        envelope = _decode(frame)
-    except (ValueError, RecursionError):
-        envelope = read_envelope(frame)
+    by_target: dict[str, list[bytes]] = {}
+    ids = []
+    # Neighbours mostly share their method and target, which then need no second look.
+    method: object = UNSET
+    target = None
+    for frame in frames:
+        try:
+            envelope = _decode(frame)
+        except (ValueError, RecursionError):
+            envelope = read_envelope(frame)
 
-    if not is_message_id(envelope.message_id):
-        raise _broken("message_id")
-    if envelope.source is not UNSET:
-        raise _broken("source")
-    if envelope.routed_at is not UNSET:
-        raise _broken("routed_at")
-    if envelope.type == "response":
-        if envelope.method is not None:
-            raise _broken("method")
-        if not is_message_id(envelope.reply_to or ""):
+        ids.append(envelope.message_id)
+        if envelope.source is not UNSET:
+            raise _broken("source")
+        if envelope.routed_at is not UNSET:
+            raise _broken("routed_at")
+        if envelope.type == "response":
+            if envelope.method is not None:
+                raise _broken("method")
+            ids.append(envelope.reply_to or "")
+        elif envelope.reply_to is not None:
             raise _broken("reply_to")
-    elif envelope.reply_to is not None:
-        raise _broken("reply_to")
-    else:
-        _check_method(envelope.method)
+        elif envelope.method != method:
+            method = _method(envelope.method)
+        if envelope.target != target:
+            envelope.target = target = _machine_id(envelope.target)
+            bound_for_target = by_target.setdefault(target, [])
 
-    envelope.target = target = _machine_id(envelope.target)
-    envelope.source = source
-    envelope.routed_at = routed_at
-    stamped = encode(envelope)
-    # The payload comes last, and of all JSON values only an object ends with a brace.
-    if stamped[-2] != _CLOSING_BRACE:
-        raise _broken("payload")
-    if len(stamped) > MAX_FRAME_BYTES:
-        raise Rejected(
-            ErrorCode.PAYLOAD_TOO_LARGE,
-            f"the frame exceeds {MAX_FRAME_BYTES} bytes once source and routed_at are added",
-        )
-    return target, stamped
+        envelope.source = source
+        envelope.routed_at = routed_at
+        stamped = encode(envelope)
+        # The payload comes last, and of all JSON values only an object ends with a brace.
+        if stamped[-2] != _CLOSING_BRACE:
+            raise _broken("payload")
+        if len(stamped) > MAX_FRAME_BYTES:
+            why = f"the frame exceeds {MAX_FRAME_BYTES} bytes once source and routed_at are added"
+            raise Rejected(ErrorCode.PAYLOAD_TOO_LARGE, why)
+        bound_for_target.append(stamped)
+
+    if not are_message_ids(ids):
+        raise _broken("reply_to" if is_message_id(envelope.message_id) else "message_id")
+    return by_target
 
 
 def read_envelope(frame: bytes) -> Envelope:
@@ -136,9 +150,10 @@ def _machine_id(target: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _check_method(method: str | None) -> None:
-    if not is_method(method or ""):
+def _method(method: str | None) -> str:
+    if method is None or not is_method(method):
         raise _broken("method")
+    return method
 
 
 # msgspec refuses lone surrogate escapes but does not check the UTF-8 of what it skips. So the
