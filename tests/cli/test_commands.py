@@ -73,6 +73,7 @@ async def test_each_kind_of_failure_has_its_exit_code(cluster, user, bridge, des
         (5, "target_offline", ["send", "gone", "note"], {}),
         (6, "outcome_unknown", ["call", "my desktop", "hang", "--timeout", "0.3"], {}),
         (7, SHOWN, ["call", "my desktop", "refuse"], {}),
+        (8, "no bridge", ["endpoints"], {"BRIDGE_URL": f"{cluster.a.url}/elsewhere"}),
         (8, "refused", ["call", "my desktop", "echo"], nowhere),
     ):
         command = await bridge(*words, env=env).ends(status)

@@ -46,9 +46,15 @@ def run_command(command: Coroutine[Any, Any, None]) -> int:
     logging.getLogger("bridge.client").setLevel(logging.ERROR)
     try:
         asyncio.run(command)
+        print(end="", flush=True)
     except BridgeError as error:
         status = _EXIT_BY_TYPE.get(type(error)) or _EXIT_BY_CODE.get(error.code, cli.EXIT_FAILURE)
         raise CommandError("\n".join(map(printable, _explain(error))), status) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # The library lets none through, so this is a full disk or the like.
+        sys.stdout = None  # Or Python would try again as it exits.
+        raise CommandError(f"cannot write the output: {error.strerror}") from None
     return 0
 
 

@@ -1,6 +1,7 @@
 """The five calls of the management API. They need a login, and register no endpoint."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -10,7 +11,7 @@ from bridge.client.access import Access
 from bridge.client.errors import ApiError, Unreachable
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
-from bridge.protocol.rules import is_uuid
+from bridge.protocol.rules import MAX_ALIAS, is_text, is_uuid, text_rule
 
 T = TypeVar("T")
 
@@ -63,6 +64,8 @@ class Management:
 
     async def rename(self, machine_id: str, alias: str | None) -> ManagedEndpoint:
         """None or a blank alias brings the device's own name back."""
+        if alias and not is_text(alias.strip(), MAX_ALIAS):
+            raise ApiError(_CODES[400], f"alias {text_rule(MAX_ALIAS)}", 400)
         return await self._call("PATCH", _path(machine_id), ManagedEndpoint, {"alias": alias})
 
     async def revoke(self, machine_id: str) -> RevokedEndpoint:
@@ -86,14 +89,15 @@ class Management:
         if status == 429 or status >= 500:
             why = f"the bridge answered with status {status}"
             raise Unreachable(why, ErrorCode.SERVICE_UNAVAILABLE)
-        try:
+        with suppress(ValueError, RecursionError):
             answer = msgspec.json.decode(response.content, type=Body[Any])
             if status == 200:
                 return msgspec.convert(answer.data, shape)
-        except (ValueError, RecursionError):
-            why = f"BRIDGE_URL leads to no bridge: HTTP status {status}"
-            raise ApiError("not_a_bridge", why, status) from None
-        raise ApiError(_CODES.get(status, "refused"), answer.message, status)
+            if status != 404 or path:  # A bridge always has the list itself.
+                raise ApiError(_CODES.get(status, "refused"), answer.message, status)
+        raise ApiError(
+            "not_a_bridge", f"BRIDGE_URL leads to no bridge: HTTP status {status}", status
+        )
 
 
 def _path(machine_id: str) -> str:
