@@ -92,9 +92,11 @@ class Crowd:
     def __init__(self, relay, size, per_user=2):
         self.closes = Counter()
         with relay.redis.client.pipeline(transaction=False) as redis:
-            self.users = [log_in(redis, User.new()) for _ in range(size // per_user)]
+            ids = [wire.new_id() for _ in range(size // per_user)]
+            # Each device has a login of its own.
+            self.members = [Member(self, log_in(redis, User.new(id_))) for id_ in ids * per_user]
             redis.execute()
-        self.members = [Member(self, user) for _ in range(per_user) for user in self.users]
+        self.users = [member.user for member in self.members[: len(ids)]]
 
     async def each(self, action, at_once=100):
         """Returns the seconds that it took for all."""

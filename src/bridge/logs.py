@@ -6,6 +6,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,9 @@ def log_crash(event: str, error: BaseException, **facts: object) -> None:
 
 
 def log_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    log_crash("loop.error", context.get("exception") or RuntimeError())
+    # A peer that breaks its link or its TLS is no news, and could fill the log.
+    if not isinstance(error := context.get("exception"), OSError):
+        log_crash("loop.error", error if isinstance(error, BaseException) else RuntimeError())
 
 
 class Writer:
@@ -71,6 +74,7 @@ class Writer:
                     data = data[os.write(2, data) :]
             if None in lines:
                 return
+            time.sleep(0.005)  # Waking for every record would keep taking the GIL from the loop.
 
 
 class _LibraryRecords(logging.Handler):

@@ -54,7 +54,7 @@ async def test_a_revoke_whose_notification_is_lost_takes_effect_by_the_heartbeat
     deployment = rig()
     desktop, phone = await pair(deployment, user := deployment.login())
     # The instance that revokes never learns that its write went through, so it tells nobody.
-    deployment.postgres_link.lose_reply_to(b"revoked\x00", then_cut=True)
+    deployment.postgres_link.lose_reply_to(b'"revoked"', then_cut=True)
     assert (await rest(deployment.a, user, "POST", f"/{phone.id}/revoke")).status_code == 503
     assert await phone.ending() == ("endpoint_revoked", 4002)
     await eventually(lambda: phone.id not in desktop.directory)

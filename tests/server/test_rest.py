@@ -1,5 +1,7 @@
 """The management API."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from tests.support.wire import API, PROFILE, Endpoint, eventually, http, listed, new_id, pair, rest
@@ -33,6 +35,7 @@ async def test_the_list_holds_online_offline_and_revoked_endpoints(deployment):
     assert views[tablet.id]["updated_at"] > views[tablet.id]["created_at"]
     for machine_id, view in views.items():
         shown = await rest(deployment.a, user, "GET", f"/{machine_id.upper()}")
+        view["last_seen_at"] = ANY  # It is stored a little later.
         assert shown.json() == {"code": 0, "message": "success", "data": view}
         assert shown.headers["Cache-Control"] == "no-store"
 

@@ -16,7 +16,7 @@ from bridge import metrics
 from bridge.actors.intake import Intake
 from bridge.actors.parcel import Parcel
 from bridge.actors.runtime import Actor, Backlog
-from bridge.actors.send_queue import SendQueue
+from bridge.actors.send_queue import WRITE_BYTES, SendQueue
 from bridge.actors.socket import Socket
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
@@ -60,7 +60,7 @@ class Writable(Struct, gc=False):
 
 
 class Beat(Struct, gc=False):
-    pass
+    pong_due: float
 
 
 class Deadline(Struct, gc=False):
@@ -134,8 +134,13 @@ class ConnectionActor(Actor[Message]):
     def refuse(self, message_ids: list[str], problem: Problem) -> None:
         self.tell(Refused(message_ids, problem))
 
-    def beat(self) -> None:
-        self.tell(Beat())
+    def beat(self, pong_due: float) -> None:
+        """Ping. The caller must `remind` when the pong is due: one timer then serves many."""
+        self.tell(Beat(pong_due))
+
+    def remind(self, due: float) -> None:
+        if due == self._due:
+            self.tell(Deadline(due))
 
     def close(self, code: CloseCode, problem: Problem | None = None) -> None:
         self.tell(Close(code, problem))
@@ -173,9 +178,10 @@ class ConnectionActor(Actor[Message]):
     def receive(self, batch: list[Message]) -> None:
         later: list[Message] = []
         quota = FRAMES_PER_TURN
+        parcels: list[Parcel] = []
         for message in batch:
             if type(message) is Parcel:
-                self._deliver(message)
+                parcels.append(message)
             elif type(message) is Received and self.state is OPEN:
                 if len(message.frames) > quota:
                     later.append(_split_off(message, quota))
@@ -187,7 +193,10 @@ class ConnectionActor(Actor[Message]):
             elif later and isinstance(message, Input):
                 later.append(message)
             else:
+                self._deliver(parcels)
                 self._handle(message)
+        if parcels:
+            self._deliver(parcels)
         if later:
             self._socket.pause_reading()
             self.put_back(later)
@@ -199,7 +208,9 @@ class ConnectionActor(Actor[Message]):
             case Beat() if self.state is OPEN and not self._socket.awaits_pong:
                 self._socket.ping()
                 if self._queue is None:
-                    self._watch_peer()
+                    self._due, self._progress = message.pong_due, self._socket.progress()
+                    if monotonic() > self._due - _LATE_SECONDS:
+                        self._watch_peer()
             case NewSnapshot() if self.state is OPEN:
                 if self._queue is None:
                     self._write([message.frame])
@@ -261,19 +272,33 @@ class ConnectionActor(Actor[Message]):
 
     # To the endpoint.
 
-    def _deliver(self, parcel: Parcel) -> None:
-        if self._queue is not None:
-            parcel, rest = parcel.split(self._queue.add_messages(parcel.frames))
-            self.high_water = max(self.high_water, len(self._queue))
-            if rest.frames:
-                self.count_refused(len(rest.frames))
-                self._router.return_to_sender(rest, problems.TARGET_BUSY)
-        elif self.state is OPEN:
-            self._write(parcel.frames)
-        else:
-            self._router.return_to_sender(parcel, problems.TARGET_OFFLINE)
-            return
-        self._node.ledger.record(parcel, "delivered")
+    def _deliver(self, parcels: list[Parcel]) -> None:
+        """Write as many as the socket takes, together, and queue the rest. Empties the list."""
+        frames: list[bytes] = []
+        size = 0
+        for parcel in parcels:
+            if size >= WRITE_BYTES:
+                self._write(frames)
+                frames, size = [], 0
+            if self._queue is not None:
+                self._enqueue(self._queue, parcel)
+            elif self.state is OPEN:
+                frames += parcel.frames
+                size += parcel.size if parcel is not parcels[-1] else 0
+                self._node.ledger.record(parcel, "delivered")
+            else:
+                self._router.return_to_sender(parcel, problems.TARGET_OFFLINE)
+        if frames:
+            self._write(frames)
+        parcels.clear()
+
+    def _enqueue(self, queue: SendQueue, parcel: Parcel) -> None:
+        queued, rest = parcel.split(queue.add_messages(parcel.frames))
+        self._node.ledger.record(queued, "delivered")
+        self.high_water = max(self.high_water, len(queue))
+        if rest.frames:
+            self.count_refused(len(rest.frames))
+            self._router.return_to_sender(rest, problems.TARGET_BUSY)
 
     def _send_errors(self, errors: list[ErrorFrame]) -> None:
         frames = [encode(error) for error in errors]
@@ -339,7 +364,7 @@ class ConnectionActor(Actor[Message]):
     def _set_deadline(self, seconds: float) -> None:
         self._clear_deadline()
         self._due = monotonic() + seconds
-        self._timer = self._scheduler.loop.call_later(seconds, self.tell, Deadline(self._due))
+        self._timer = self._scheduler.loop.call_later(seconds, self.remind, self._due)
 
     def _clear_deadline(self) -> None:
         if self._timer:

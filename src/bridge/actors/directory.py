@@ -95,7 +95,10 @@ class DirectoryActor(Actor[Message]):
     KIND = "directory"
     CAPACITY = 1024
 
-    __slots__ = ("members", "roster", "_node", "_presence", "_latest", "_shown", "_rates", "_ticks")
+    __slots__ = (
+        *("members", "roster", "_node", "_presence", "_latest"),
+        *("_shown", "_rates", "_has_changed", "_ticks"),
+    )
 
     def __init__(self, node: "Node", user: str) -> None:
         super().__init__(node.scheduler, user)
@@ -106,7 +109,7 @@ class DirectoryActor(Actor[Message]):
         self._latest = 0  # A revision that exists, and that the roster may not have reached.
         self._shown = 0  # The hash of the last snapshot.
         self._rates = UserRates(node, user)
-        self._ticks = False
+        self._has_changed = self._ticks = False
 
     def join(self, connection: ConnectionActor, hello: Hello, debts: dict[str, float]) -> None:
         if not self.offer(Join(connection, hello, debts)):
@@ -205,6 +208,7 @@ class DirectoryActor(Actor[Message]):
 
     def _dismiss(self, connection: ConnectionActor) -> None:
         if member := self.members.pop(connection, None):
+            self._has_changed = True
             self._node.departures.release(self.user, connection.machine, member.generation)
 
     # Management.
@@ -272,7 +276,7 @@ class DirectoryActor(Actor[Message]):
         return roster
 
     def _adopt(self, roster: Roster) -> None:
-        self.roster = roster
+        self.roster, self._has_changed = roster, True
         if self.members:
             self._node.router.update_roster(self.user, roster)
 
@@ -282,7 +286,7 @@ class DirectoryActor(Actor[Message]):
     # Snapshots.
 
     def _note_presence(self, presence: Presence) -> None:
-        self._presence = presence
+        self._presence, self._has_changed = presence, True
         self._latest = max(self._latest, presence.revision)
         elsewhere = {lease.instance for lease in presence.leases.values()}
         self._rates.spans_instances = bool(elsewhere - {"", self._node.pubsub.instance})
@@ -290,7 +294,8 @@ class DirectoryActor(Actor[Message]):
             self._node.heartbeat.expect_expiry(self, presence.expires_in_ms)
 
     def _end_batch(self) -> None:
-        if self.members:
+        if self.members and self._has_changed:
+            self._has_changed = False
             self._record_departures()
             self._broadcast()
         if (not self.members or self._is_behind()) and not self._ticks:

@@ -7,6 +7,7 @@ its leases, one for its logins and one for changes to the registry that nobody a
 import asyncio
 import itertools
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from bridge.actors.connection import OPEN, ConnectionActor
@@ -20,7 +21,7 @@ from bridge.store.errors import StoreUnavailable
 if TYPE_CHECKING:
     from bridge.actors.node import Node
 
-SLOT_SECONDS = 0.25
+SLOT_SECONDS = 1.0
 # How often `last_seen_at` is stored for an endpoint that stays online, in case its instance dies.
 BEATS_PER_SIGHTING = 10
 
@@ -50,26 +51,26 @@ class Heartbeat:
             )
 
     async def run(self) -> None:
-        loop, spawn = self._node.scheduler.loop, self._node.spawn
-        due = loop.time()
+        due = monotonic()
         for turn in itertools.count():
             for position, slot in enumerate(self._wheel):
-                due = max(due + self._interval / len(self._wheel), loop.time())
-                await asyncio.sleep(due - loop.time())
-                directories = [directory for directory in slot if directory.members]
-                if not directories:
-                    continue
-                connections = [each for directory in directories for each in directory.members]
-                for connection in connections:
-                    connection.beat()
-                spawn(self._renew(directories))
-                spawn(self._check_logins(connections))
-                spawn(self._check_revisions(directories))
-                if (turn + position) % BEATS_PER_SIGHTING == 0:
-                    for connection in connections:
-                        self._node.departures.mark_seen(
-                            connection.user, connection.machine, unix_ms()
-                        )
+                due = max(due + self._interval / len(self._wheel), monotonic())
+                await asyncio.sleep(due - monotonic())
+                if directories := [directory for directory in slot if directory.members]:
+                    self._beat(directories, (turn + position) % BEATS_PER_SIGHTING == 0)
+
+    def _beat(self, directories: list[DirectoryActor], is_sighting: bool) -> None:
+        node, timeout = self._node, self._node.settings.heartbeat_timeout
+        connections = [each for directory in directories for each in directory.members]
+        pong_due, now = monotonic() + timeout, unix_ms()
+        for connection in connections:
+            connection.beat(pong_due)
+            if is_sighting:
+                node.departures.mark_seen(connection.user, connection.machine, now)
+        node.scheduler.loop.call_later(timeout, _remind, connections, pong_due)
+        node.spawn(self._renew(directories))
+        node.spawn(self._check_logins(connections))
+        node.spawn(self._check_revisions(directories))
 
     def _slot_of(self, directory: DirectoryActor) -> set[DirectoryActor]:
         return self._wheel[hash(directory.user) % len(self._wheel)]
@@ -101,3 +102,8 @@ class Heartbeat:
             for directory in directories:
                 if (revision := revisions.get(directory.user, 0)) > directory.roster.revision:
                     directory.note_revision(revision)
+
+
+def _remind(connections: list[ConnectionActor], pong_due: float) -> None:
+    for connection in connections:
+        connection.remind(pong_due)

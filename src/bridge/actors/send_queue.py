@@ -8,7 +8,7 @@ from bridge.settings import KIB, MIB, Settings
 
 # Each write takes at most this much of each kind, so that neither can starve the other.
 _CONTROL_SHARE = 32 * KIB
-_AGENT_SHARE = 128 * KIB
+WRITE_BYTES = 128 * KIB
 _CONTROL_BYTES = 4 * MIB
 
 
@@ -80,7 +80,7 @@ class SendQueue:
         """The frames for one write."""
         frames = [self.snapshot] if self.snapshot else []
         self.snapshot = None
-        return frames + self._control.take(_CONTROL_SHARE) + self._agent.take(_AGENT_SHARE)
+        return frames + self._control.take(_CONTROL_SHARE) + self._agent.take(WRITE_BYTES)
 
     def discard(self) -> None:
         for lane in self._control, self._agent:

@@ -1,7 +1,6 @@
 """One running instance: its process, its two ports and its node, from start to shutdown."""
 
 import asyncio
-import gc
 import resource
 import signal
 import socket
@@ -16,6 +15,7 @@ import uvloop
 from bridge import logs
 from bridge.actors.node import Node
 from bridge.http.app import VERSION, create_app
+from bridge.http.collector import shorten_pauses
 from bridge.http.gate import Gate
 from bridge.http.listener import Listener, file_limit
 from bridge.http.ops import create_ops_app
@@ -123,13 +123,12 @@ class Instance:
             await node.first_subscribed.wait()
             for bound, name in (self._main, "port"), (self._ops, "ops_port"):
                 try:
-                    bound.listen()
+                    bound.listen(65_535)  # The system lowers it to what it allows.
                 except OSError as error:
                     raise BadSetting(name, f"cannot be opened: {error.strerror}") from None
             node.spawn(main.serve(self._main, self._tls))
             node.spawn(ops.serve(self._ops))
-            gc.collect()
-            gc.freeze()
+            shorten_pauses()
             log.info("bridge.started", url=self.url, ops_url=self.ops_url, version=VERSION)
             if not (self._tls or settings.trusted_proxies or settings.allow_insecure_loopback):
                 advice = "set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES"

@@ -28,11 +28,13 @@ from bridge.settings import KIB
 
 PART_BYTES = 32 * KIB  # For a request's head, and again for its body.
 PIPELINED_REQUESTS = 64
-# For a TLS handshake, and again from connecting or the last response to the next response.
-REQUEST_SECONDS = 10.0
-BACKLOG = 4096
+REQUEST_SECONDS = 10.0  # From connecting, or from the last response, to the next response.
+# Sockets that are accepted together go through each step together, and share their store calls.
+# The rest of a storm waits in the kernel, so that those who are connected still get their turn.
+ACCEPTS_PER_TURN = 32
 
 _ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_NOBODY = asyncio.Protocol()
 _RESERVED_FILES = 64
 _SLICE_BYTES = 4 * KIB
 
@@ -86,16 +88,26 @@ class Upgrade:
 
 
 class _Http(HttpToolsProtocol):
-    def __init__(self, listener: "Listener") -> None:
+    def __init__(
+        self, listener: "Listener", accepted: socket.socket, tls: ssl.SSLContext | None
+    ) -> None:
         super().__init__(listener.config, listener.state, {})
+        self._opening = self.loop.create_task(self._open(accepted, tls))
         self._listener = listener
         self._running: RequestResponseCycle | None = None
         self._part_bytes = 0
         self._is_in_body = self._is_upgrading = self._is_refused = False
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._listener.admit(self)
+    async def _open(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
+        try:
+            await self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
+        except OSError:
+            self._listener.waiting.pop(self, None)
+
+    def drop(self) -> None:
+        self._opening.cancel()
+        if self.transport:
+            self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._listener.waiting.pop(self, None)
@@ -200,6 +212,8 @@ class _Http(HttpToolsProtocol):
         self._listener.waiting.pop(self, None)
         self._unset_keepalive_if_required()
         self.parser = None  # type: ignore[assignment]
+        # uvloop would keep our `data_received`, and so all of us, for a protocol that has none.
+        self.transport.set_protocol(_NOBODY)
         return WebSocket(self.transport, self._listener.parsers)
 
 
@@ -225,32 +239,37 @@ class Listener:
 
     async def serve(self, bound: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         """Serve until cancelled."""
-        server = await asyncio.get_running_loop().create_server(
-            lambda: _Http(self),
-            sock=bound,
-            backlog=BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=REQUEST_SECONDS if tls else None,
-        )
+        loop = asyncio.get_running_loop()
+        bound.setblocking(False)
         try:
             while True:
+                loop.add_reader(bound, self._accept, bound, tls)
                 self.state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
                 overdue = monotonic() - REQUEST_SECONDS
                 while self.waiting and next(iter(self.waiting.values())) < overdue:
                     self._drop_longest_waiting()
                 await asyncio.sleep(1)
         finally:
-            server.close()
+            loop.remove_reader(bound)
+            bound.close()
             while self.waiting:
                 self._drop_longest_waiting()
 
-    def admit(self, http: _Http) -> None:
-        self.waiting[http] = monotonic()
-        # Short of files, a socket that dawdles gives way, so that it cannot lock others out.
-        if len(self.waiting) > max(1, self._spare_files - len(self._upgraded)):
-            self._drop_longest_waiting()
+    def _accept(self, bound: socket.socket, tls: ssl.SSLContext | None) -> None:
+        for _ in range(ACCEPTS_PER_TURN):
+            try:
+                accepted, _ = bound.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of files. `serve` listens again within a second.
+                asyncio.get_running_loop().remove_reader(bound)
+                return
+            self.waiting[_Http(self, accepted, tls)] = monotonic()
+            # Short of files, a socket that dawdles gives way, so that it cannot lock others out.
+            if len(self.waiting) > max(1, self._spare_files - len(self._upgraded)):
+                self._drop_longest_waiting()
 
     def _drop_longest_waiting(self) -> None:
         http = next(iter(self.waiting))
         del self.waiting[http]
-        http.transport.abort()
+        http.drop()

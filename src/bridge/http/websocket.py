@@ -222,9 +222,9 @@ class WebSocket(asyncio.BufferedProtocol):
         parts: list[bytes] = []
         for frame in frames:
             parts += _text_header(len(frame)), frame
-        self._write(b"".join(parts))
         if self._written - self._marked >= MARKER_BYTES:
-            self._mark()
+            parts.insert(0, self._mark())
+        self._write(b"".join(parts))
         return self._is_writable
 
     def _write(self, data: bytes) -> None:
@@ -244,12 +244,12 @@ class WebSocket(asyncio.BufferedProtocol):
     # Pings and pongs.
 
     def ping(self) -> None:
-        self._mark()
+        self._write(self._mark())
         self.awaits_pong, self._pinged_at = True, self._marked
 
-    def _mark(self) -> None:
+    def _mark(self) -> bytes:
         self._marked = self._written
-        self._write(_control_frame(PING, b"%d" % self._marked))
+        return _control_frame(PING, b"%d" % self._marked)
 
     def _note_pong(self, payload: bytes) -> bool:
         offset = int(payload) if payload.isdigit() else -1
@@ -270,11 +270,13 @@ class WebSocket(asyncio.BufferedProtocol):
             self._owed_pong = pongs[-1]
 
     def progress(self) -> int:
-        gone = self._written - self._unsent()
+        horizon = self._written
         if self.awaits_pong and self._is_writable and not self._has_closed:
             # The kernel of a hung peer goes on taking data, so only what is before the ping counts.
-            gone = min(gone, self._pinged_at - _BACKLOG_WORTH_WAITING_FOR)
-        return self._confirmed + gone
+            horizon = self._pinged_at - _BACKLOG_WORTH_WAITING_FOR
+        if horizon > self._confirmed:
+            horizon = min(horizon, self._written - self._unsent())
+        return self._confirmed + horizon
 
     def _unsent(self) -> int:
         if self._transport.is_closing():

@@ -1,4 +1,4 @@
--- Every operation on one user's leases. The contract is in leases.py.
+-- Every change to one user's leases. The contract is in leases.py.
 -- KEYS: the user's document. ARGV: channel prefix, TTL and fence in ms, user, operation, arguments.
 local key, channels, user = KEYS[1], ARGV[1], ARGV[4]
 local ttl, fence = tonumber(ARGV[2]), tonumber(ARGV[3])
@@ -29,12 +29,6 @@ local function first_expiry(except_instance)
   return first
 end
 
-local function presence()
-  return cjson.encode({
-    user = user, revision = state.revision, leases = leases, expires_in_ms = first_expiry(),
-  })
-end
-
 local function announce(revision)
   state.revision = math.max(state.revision, tonumber(revision))
   is_news = true
@@ -57,7 +51,7 @@ local function take_over(machine, generation, instance)
   return reply
 end
 
-local operations = {read = presence, announce = announce}
+local operations = {announce = announce}
 
 function operations.claim(machine, generation, instance)
   audience[instance] = true
@@ -108,7 +102,9 @@ local reply = operations[ARGV[5]](unpack(ARGV, 6))
 
 if is_news or is_renewed then redis.call('SET', key, cjson.encode(state), 'PX', ttl) end
 if is_news and next(audience) then
-  local notice = presence()
+  local notice = cjson.encode({
+    user = user, revision = state.revision, leases = leases, expires_in_ms = first_expiry(),
+  })
   for instance in pairs(audience) do redis.call('PUBLISH', channels .. instance, notice) end
 end
 return reply

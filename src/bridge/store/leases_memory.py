@@ -16,7 +16,9 @@ class MemoryLeases:
         return await self._take_over(user, machine, Lease(generation, instance, unix_ms()))
 
     async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
-        return await self._take_over(user, machine, Lease(generation, "", 0, revoked=True))
+        old = (await self.read(user)).leases.get(machine, Lease(0, "", 0))
+        seen_at = unix_ms() if old.instance else old.seen_at
+        return await self._take_over(user, machine, Lease(generation, "", seen_at, revoked=True))
 
     async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:
         for user, machine, generation in leases:

@@ -4,14 +4,27 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from bridge.store.leases import FENCE_SECONDS, Presence, Takeover
+from bridge.store.leases import FENCE_SECONDS, Lease, Presence, Takeover
 from bridge.store.redis_keys import Keys
 from bridge.store.redis_link import RedisLink, Script
 
 decode_presence = msgspec.json.Decoder(Presence).decode
 
 _SCRIPT = Script("leases.lua")
+
+
+class _StoredLease(Lease, frozen=True):
+    expires_at: int = 0
+
+
+class _Stored(msgspec.Struct):
+    revision: int = 0
+    leases: dict[str, _StoredLease] = msgspec.field(default_factory=dict)
+
+
+_decode_stored = msgspec.json.Decoder(_Stored).decode
 
 
 class RedisLeases:
@@ -36,8 +49,17 @@ class RedisLeases:
         await self._run([(user, "announce", revision)])
 
     async def read(self, user: str) -> Presence:
-        (document,) = await self._run([(user, "read")])
-        return decode_presence(document)
+        replies = await self._link.pipeline([("GET", self._keys.leases(user)), ("TIME",)])
+        document, (seconds, microseconds) = self._link.accepted(replies)
+        stored, now = (
+            _decode_stored(document or b"{}"),
+            int(seconds) * 1000 + int(microseconds) // 1000,
+        )
+        leases: dict[str, Lease] = {
+            machine: lease if lease.expires_at > now else replace(lease, instance="")
+            for machine, lease in stored.leases.items()
+        }
+        return Presence(user, stored.revision, leases)
 
     async def _run(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
         return await self._link.evaluate(

@@ -13,7 +13,7 @@ from bridge.store.migrations import pending_migrations
 
 NAME = "PostgreSQL (BRIDGE_DATABASE_URL)"
 TIMEOUT = 2.0
-POOL_SIZE = 8
+POOL_SIZE = 5
 
 _MIGRATION_TIMEOUT = 300.0
 _LOCK = int.from_bytes(b"bridge")
@@ -79,6 +79,9 @@ async def migrate(url: str) -> list[int]:
             f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({_LOCK})",
             timeout=_MIGRATION_TIMEOUT,
         )
+        # In another encoding, one user's device name could fail a statement that many share.
+        if connection.get_settings().server_encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreMisconfigured(f"{NAME}: the database's encoding must be UTF8")
         # Asked first, because even IF NOT EXISTS needs the right to create schemas.
         if await connection.fetchval("SELECT to_regnamespace('bridge') IS NULL"):
             await connection.execute("CREATE SCHEMA bridge")

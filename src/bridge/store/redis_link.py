@@ -54,7 +54,7 @@ class RedisLink:
         return replies
 
     async def call(self, *command: str | bytes | int | float) -> Any:
-        return self._accepted(await self.pipeline([command]))[0]
+        return self.accepted(await self.pipeline([command]))[0]
 
     async def evaluate(self, script: Script, calls: Sequence[Command]) -> list[Any]:
         """Run a script once for each key and its arguments."""
@@ -65,7 +65,7 @@ class RedisLink:
             _, *late = await self.pipeline([("SCRIPT", "LOAD", script.source), *again])
             for n, reply in zip(not_run, late, strict=True):
                 replies[n] = reply
-        return self._accepted(replies)
+        return self.accepted(replies)
 
     def close(self) -> None:
         """Drop the connection and fail the waiting calls."""
@@ -73,7 +73,8 @@ class RedisLink:
             self._session.cancel()
         self._fail(StoreUnavailable(f"{self.server.name}: the connection was closed"))
 
-    def _accepted(self, replies: list[Any]) -> list[Any]:
+    def accepted(self, replies: list[Any]) -> list[Any]:
+        """The replies, unless one is a refusal."""
         for reply in replies:
             if isinstance(reply, Refusal):
                 raise self.server.explain(reply)

@@ -1,0 +1,44 @@
+"""Many users' calls in one statement. No timer adds delay: a lone call goes at once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from bridge.store.errors import StoreUnavailable
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+MOST_CALLS = 256
+
+
+class Gathering(Generic[A, R]):
+    """Calls that come while a statement is in flight share the next one."""
+
+    def __init__(self, run: Callable[[list[A]], Awaitable[list[R]]]) -> None:
+        self._run = run
+        self._waiting: list[tuple[A, asyncio.Future[R]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    def __call__(self, argument: A) -> asyncio.Future[R]:
+        self._waiting.append((argument, result := asyncio.Future[R]()))
+        self._task = self._task or asyncio.create_task(self._work())
+        return result
+
+    async def _work(self) -> None:
+        while batch := self._waiting[:MOST_CALLS]:
+            del self._waiting[:MOST_CALLS]
+            try:
+                results = await self._run([argument for argument, _ in batch])
+            except Exception as error:
+                # Those behind would only wait as long again, and pile up meanwhile.
+                failed, self._waiting = batch + self._waiting, []
+                is_plain = isinstance(error, StoreUnavailable)
+                for _, waiter in failed:
+                    if not waiter.done():
+                        waiter.set_exception(type(error)(*error.args) if is_plain else error)
+            else:
+                for (_, waiter), result in zip(batch, results, strict=True):
+                    if not waiter.done():
+                        waiter.set_result(result)
+        self._task = None
