@@ -4,9 +4,10 @@ import asyncio
 import re
 import time
 
+from benchmarks import agents
 from benchmarks.crowd import Crowd, round_trips
 from benchmarks.machine import cpu_seconds, percentile
-from benchmarks.relays import BridgeRelay
+from benchmarks.relays import BridgeRelay, DefaultLimits
 from benchmarks.side_by_side import microseconds_per_message
 from benchmarks.workloads import WORKLOADS
 from tests.support import raw, wire
@@ -14,11 +15,6 @@ from tests.support.abuse import ABUSES, abuse, cap_memory
 from tests.support.deployment import Certificate
 
 HEARTBEAT_INTERVAL = 30
-
-
-class DefaultLimits(BridgeRelay):
-    def limits(self):
-        return {}
 
 
 class Meter:
@@ -185,6 +181,8 @@ PARTS = {
     "handshakes": handshakes,
     "restart": restart,
     "REST": rest,
+    "client": agents.client,
+    "commands": agents.commands,
     "scale": scale,
     "abuse": under_abuse,
 }

@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import contextmanager, suppress
 
-SERVER_CORE, GENERATOR_CORE, *_ = sorted(os.sched_getaffinity(0))
+SERVER_CORE, GENERATOR_CORE = 0, 1
 
 
 @contextmanager

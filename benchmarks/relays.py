@@ -95,6 +95,11 @@ class BridgeRelay(Relay):
         return client_frame(envelope)
 
 
+class DefaultLimits(BridgeRelay):
+    def limits(self):
+        return {}
+
+
 class _Script(Server):
     def __init__(self, *words, after_port):
         super().__init__()

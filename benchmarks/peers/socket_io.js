@@ -2,7 +2,7 @@
 import { readFileSync } from "node:fs";
 import http from "node:http";
 import https from "node:https";
-import { createAdapter } from "@socket.io/redis-adapter";
+import { createShardedAdapter } from "@socket.io/redis-adapter";
 import { createClient } from "redis";
 import { Server } from "socket.io";
 
@@ -15,7 +15,7 @@ const io = new Server(server, { transports: ["websocket"], serveClient: false })
 if (redisUrl) {
   const [publisher, subscriber] = [0, 1].map(() => createClient({ url: redisUrl }));
   await Promise.all([publisher.connect(), subscriber.connect()]);
-  io.adapter(createAdapter(publisher, subscriber));
+  io.adapter(createShardedAdapter(publisher, subscriber));
 }
 
 const local = new Map();

@@ -5,9 +5,10 @@ the middle of a frame. An idle connection therefore holds no buffer, whatever it
 """
 
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 import picows
+from msgspec import Struct
 from picows import WSAutoPingStrategy, WSFrame, WSListener, WSMsgType, WSTransport
 
 from bridge.protocol.codes import CloseCode
@@ -25,17 +26,19 @@ _CLOSE_HEADER = 0x88
 _silent = logging.Logger("picows", logging.CRITICAL + 1)
 
 
-class Frame(NamedTuple):
+class Frame(Struct, gc=False):
     """Any frame other than a whole text message."""
 
-    opcode: int
-    is_final: bool
-    has_reserved_bits: bool
+    opcode: Any  # An integer enumeration.
+    is_final: int
+    has_reserved_bits: int
     payload: bytes
 
 
 class _Sink(WSListener):
     """Stands in for picows's listener, transport and socket."""
+
+    __slots__ = ("frames", "is_plain", "is_between_frames", "violation")
 
     def __init__(self) -> None:
         self.frames: list[Any] = []
@@ -44,12 +47,11 @@ class _Sink(WSListener):
         self.violation: CloseCode | None = None
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
-        if frame.msg_type is _TEXT and frame.fin and not (frame.rsv1 or frame.rsv2 or frame.rsv3):
+        opcode, reserved = frame.msg_type, frame.rsv1 or frame.rsv2 or frame.rsv3
+        if opcode is _TEXT and frame.fin and not reserved:
             self.frames.append(frame.get_payload_as_bytes())
         else:
-            reserved = bool(frame.rsv1 or frame.rsv2 or frame.rsv3)
-            payload = frame.get_payload_as_bytes()
-            self.frames.append(Frame(frame.msg_type.value, bool(frame.fin), reserved, payload))
+            self.frames.append(Frame(opcode, frame.fin, reserved, frame.get_payload_as_bytes()))
             self.is_plain = False
         if not frame.tail_size:
             self.is_between_frames = True

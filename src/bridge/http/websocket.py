@@ -22,8 +22,9 @@ from bridge.settings import KIB
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0x0, 0x1, 0x2, 0x8, 0x9, 0xA
 
 READ_BYTES = 128 * KIB
-# After a read of more frames than this, which only a flood can hold, the socket sits out a while.
+# Only a flood fits more frames into one read. Its socket sits out a while, and then reads less.
 CROWDED_READ = 1024
+FLOODER_READ_BYTES = 16 * KIB
 PENALTY_PER_FRAME = 10e-6
 # Past this much unsent data the kernel takes no more, so a backlog stays where it can be
 # measured, bounded and overtaken.
@@ -66,7 +67,7 @@ def _checked_text(data: bytes) -> bytes:
 
 class WebSocket(asyncio.BufferedProtocol):
     __slots__ = (
-        *("_transport", "_listener"),
+        *("_transport", "_listener", "_read_bytes"),
         *(
             "_parsers",
             "_parser",
@@ -83,6 +84,7 @@ class WebSocket(asyncio.BufferedProtocol):
 
     def __init__(self, transport: asyncio.Transport, parsers: ParserPool) -> None:
         self._transport = transport
+        self._read_bytes = READ_BYTES
         self._parsers = parsers
         self._parser: FrameParser | None = None
         self._fragments: bytearray | None = None
@@ -111,7 +113,7 @@ class WebSocket(asyncio.BufferedProtocol):
     def get_buffer(self, sizehint: int) -> Any:
         if self._is_deaf:
             return _discarded
-        return (self._parser or self._parsers.free).buffer(-1)[:READ_BYTES]
+        return (self._parser or self._parsers.free).buffer(-1)[: self._read_bytes]
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_deaf:
@@ -135,6 +137,7 @@ class WebSocket(asyncio.BufferedProtocol):
             self._parser = None
             self._parsers.give_back(parser)
         if len(frames) > CROWDED_READ:
+            self._read_bytes = FLOODER_READ_BYTES
             self._sit_out(len(frames) * PENALTY_PER_FRAME)
 
     def _read_with_care(self, frames: list[bytes | Frame], violation: CloseCode | None) -> None:
