@@ -21,8 +21,8 @@ async def print_lines(part):
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=benchmarks.__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {PARTS}; by default all")
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--seconds", type=float, default=1.5, help="of each measurement")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
 parser.add_argument("--instances", type=int, nargs="+", choices=[1, 2], default=[1, 2])
 parser.add_argument("--relays", nargs="+", choices=[kind.NAME for kind in RELAYS])
 parser.add_argument("--chart", type=Path, metavar="FILE", help="write an SVG chart there")

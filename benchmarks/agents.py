@@ -44,7 +44,11 @@ def _own_part(name, *arguments):
 
 
 async def client():
-    with BridgeRelay() as relay, _user_of(relay) as (_, env), _running(_own_part("echo"), env) as echo:
+    with (
+        BridgeRelay() as relay,
+        _user_of(relay) as (_, env),
+        _running(_own_part("echo"), env) as echo,
+    ):
         rates = subprocess.check_output(_own_part("call", echo.pid), env=env, text=True).split()
         for role, rate in zip(("sends and awaits", "answers"), rates, strict=True):
             yield f"Pipelined requests that the client {role}", f"{int(rate):,} a CPU second"
@@ -92,7 +96,9 @@ async def _call(echo_pid):
         for _ in range(5):
             before = time.process_time(), cpu_seconds([int(echo_pid)])
             await asyncio.gather(*(keep_asking() for _ in range(IN_FLIGHT)))
-            costs.append((time.process_time() - before[0], cpu_seconds([int(echo_pid)]) - before[1]))
+            costs.append(
+                (time.process_time() - before[0], cpu_seconds([int(echo_pid)]) - before[1])
+            )
     for side in zip(*costs, strict=True):
         print(round(IN_FLIGHT * REQUESTS_EACH / statistics.median(side)))
 

@@ -68,7 +68,8 @@ need_environment() {
   fi
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing Python packages into .venv." >&2
-    .venv/bin/pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}" >&2
+    PYTHONWARNINGS=ignore .venv/bin/pip install --quiet --disable-pip-version-check \
+      --editable ".${1:+[$1]}" >&2
     cp pyproject.toml "$stamp"
   fi
 }

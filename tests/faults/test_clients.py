@@ -138,3 +138,31 @@ async def test_ten_thousand_connections_that_abort_leave_nothing_behind(rig):
     warm = await churn(1000)
     assert await churn(10_000) - warm < 8 * MIB
     await eventually(lambda: len(keys("*leases")) == baseline[1] and not keys("*usage"))
+
+
+async def test_made_up_pongs_do_not_keep_a_closed_socket(shared):
+    deployment = shared(tls=False, **UNLIMITED, log_level="info", queue_messages=10_000)
+    sender, ghost = await stalled_pair(deployment, user := deployment.login())
+    for _ in range(4):
+        assert await sender.send(ghost.id, {"pad": "x" * 200_000})
+        await ghost.read_json()
+    await Endpoint.join(deployment.a, user, ghost.id)
+    assert await ghost.close_code() == 4001
+    for offset in range(700_000, 700_100):
+        if ghost.reader.at_eof() or ghost.transport.is_closing():
+            return
+        ghost.write(frame(b"%d" % offset, raw.PONG) + frame(b"%d.0" % offset, raw.PONG))
+        await asyncio.sleep(0.15)
+    pytest.fail("the socket is still open")
+
+
+async def test_a_flooder_that_is_closed_is_still_read_to_the_end(shared):
+    deployment = shared(tls=False, **UNLIMITED, log_level="info", queue_messages=10_000)
+    client = await RawClient.join(deployment.a, user := deployment.login())
+    closing = asyncio.create_task(client.close_code())
+    client.write(frame(b"{" + b" " * 100) * 100_000)
+    await rest(deployment.a, user, "POST", f"/{client.id}/revoke")
+    assert await closing == 4002
+    await client.writer.drain()
+    client.write(frame((1000).to_bytes(2), raw.CLOSE))
+    assert await client.reader.read() == b""  # An abort would be a reset.

@@ -168,3 +168,20 @@ async def test_an_ousting_is_confirmed_only_once_a_deaf_instance_has_stopped(rig
     await old.ending(), await neighbour.ending()
     await phone.reaches(phone)
     assert not [frame for frame in old.received() + neighbour.received() if "payload" in frame]
+
+
+async def test_a_revoke_waits_for_an_instance_that_does_not_know_it_was_unsubscribed(rig):
+    deployment = rig()
+    old, _ = await pair(deployment, user := deployment.login())
+    neighbour = await Endpoint.join(deployment.a, user)
+    deployment.redis_link.black_hole(subscribers)
+    name = deployment.a.records("subscription.ready")[0]["instance"]
+    (link,) = filter(subscribers, deployment.redis_link.links)
+    deployment.redis.client.client_kill("{}:{}".format(*link.writers[1].get_extra_info("sockname")))
+    assert not deployment.redis.client.pubsub_channels(f"*{name}")
+
+    assert (await rest(deployment.b, user, "POST", f"/{old.id}/revoke")).status_code == 200
+    with suppress(ConnectionClosed):
+        await old.send(neighbour)
+    await neighbour.ending()
+    assert not [frame for frame in neighbour.received() if "payload" in frame]

@@ -117,3 +117,13 @@ async def test_a_broken_frame_closes_with_its_code_and_nothing_after_it_counts(d
     await desktop.sees(client.id, online=False)
     assert (await desktop.receive())["message_id"] == before["message_id"]
     await desktop.reaches(desktop)
+
+
+async def test_nesting_near_the_parsers_limit_is_routed_or_refused_and_harms_nobody(deployment):
+    desktop, phone = await pair(deployment)
+    for depth in range(950, 1001):
+        deep = message(new_id(), {"deep": "HOLE"})
+        await desktop.send_frame(json.dumps(deep).replace('"HOLE"', "[" * depth + "]" * depth))
+        error = await desktop.error(deep["message_id"])
+        assert error["code"] in ("target_unavailable", "invalid_message")
+    await desktop.reaches(phone)

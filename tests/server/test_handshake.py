@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.support.deployment import UNLIMITED
 from tests.support.wire import PROFILE, Endpoint, hello, listed, message, new_id, open_socket, rest
 
 ID = new_id()
@@ -145,3 +146,29 @@ async def test_the_limit_holds_under_concurrent_hellos_and_restores(deploy):
         assert sum(won) == statuses.count("active") == 3
 
     await asyncio.gather(*(race(deployment.login()) for _ in range(4)))
+
+
+async def test_revoked_endpoints_cannot_pile_up_without_end(cluster):
+    user = cluster.login()
+    known = await Endpoint.join(cluster.a, user)
+    copies = f"""
+        INSERT INTO bridge.endpoints
+        SELECT user_id, gen_random_uuid(), 'Old', 'ios', '', '', '', 1, NULL, 'revoked', n, n, n, n
+        FROM bridge.endpoints, generate_series(1, 998) n WHERE user_id = '{user.id}'
+    """
+    cluster.postgres.sql(copies, cluster.database)
+    assert len((await Endpoint.join(cluster.b, user)).directory) == 2
+    assert await (await Endpoint.greet(cluster.b, user)).ending() == (
+        "endpoint_limit_exceeded",
+        1008,
+    )
+    await Endpoint.join(cluster.b, user, known.id)
+    assert len(await listed(cluster.a, user)) == 1000
+
+
+async def test_frames_right_behind_the_hello_keep_their_order(deploy):
+    deployment = deploy(**UNLIMITED, log_level="info", queue_messages=10_000)
+    endpoint = await Endpoint.greet(deployment.a, deployment.login())
+    sent = [await endpoint.send(endpoint) for _ in range(1000)]
+    assert (await endpoint.receive())["type"] == "welcome"
+    assert [(await endpoint.receive())["message_id"] for _ in sent] == sent

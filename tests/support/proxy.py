@@ -37,7 +37,7 @@ class Proxy:
         self.target_port, self.delay, self.port = target_port, delay, free_port()
         self.subscriptions = 0
         self.lost_replies = 0
-        self._links = set()
+        self.links = set()
         self._is_refusing = self._is_swallowing = False
         self._trap = None
         self._started = threading.Event()
@@ -77,7 +77,7 @@ class Proxy:
 
     def _on_links(self, which, action):
         async def act():
-            for link in list(filter(which, self._links)):
+            for link in list(filter(which, self.links)):
                 action(link)
 
         asyncio.run_coroutine_threadsafe(act(), self._loop).result()
@@ -93,7 +93,7 @@ class Proxy:
         link = Link([client_writer])
         if not self._is_swallowing:
             link.flowing.set()
-        self._links.add(link)
+        self.links.add(link)
         with suppress(OSError, asyncio.CancelledError):
             if not self._is_refusing:
                 reader, writer = await asyncio.open_connection("127.0.0.1", self.target_port)
@@ -105,7 +105,7 @@ class Proxy:
                     self._pump(link, client_reader, writer, is_request=True),
                     self._pump(link, reader, client_writer, is_request=False),
                 )
-        self._links.discard(link)
+        self.links.discard(link)
         link.cut()
 
     async def _pump(self, link, reader, writer, is_request):

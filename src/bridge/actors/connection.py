@@ -195,6 +195,8 @@ class ConnectionActor(Actor[Message]):
             else:
                 self._deliver(parcels)
                 self._handle(message)
+                if self._early and self.state is OPEN:
+                    later, quota, self._early = self._early, 0, None
         if parcels:
             self._deliver(parcels)
         if later:
@@ -266,9 +268,6 @@ class ConnectionActor(Actor[Message]):
         metrics.handshakes.of("welcomed").value += 1
         self._socket.send(welcomed.frames)
         self._drain()
-        if self._early:
-            self.put_back(self._early)
-            self._early = None
 
     # To the endpoint.
 

@@ -189,6 +189,8 @@ class DirectoryActor(Actor[Message]):
             return connection.close(CloseCode.REVOKED, problems.REVOKED)
         except rules.EndpointLimitReached:
             return connection.close(CloseCode.POLICY_VIOLATION, problems.ENDPOINT_LIMIT)
+        except rules.RegistryFull:
+            return connection.close(CloseCode.POLICY_VIOLATION, problems.REGISTRY_FULL)
         except _Abandoned:
             return None
         if known is None:
@@ -256,11 +258,13 @@ class DirectoryActor(Actor[Message]):
             roster = await self._load(machine)
             revision = rules.next_revision(roster)
             old, new = roster.endpoints.get(machine), rule(roster, machine, revision)
-            if new == old:
+            if new is old:
                 return old, new
             registry = self._node.stores.registry
             if await registry.save(self.user, new, read_at=roster.revision, revision=revision):
-                self._adopt(Roster(revision, roster.endpoints | {machine: new}))
+                self._adopt(
+                    Roster(revision, roster.endpoints | {machine: new}, roster.stored + (not old))
+                )
                 return old, new
         raise StoreUnavailable("too many changes at once")
 

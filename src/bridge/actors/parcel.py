@@ -1,6 +1,7 @@
 """The unit of routing, and the one place that counts and logs what became of each message."""
 
 import time
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from bridge import metrics
 from bridge.logs import log
 from bridge.protocol.envelope import read_envelope, stamped_id
+from bridge.protocol.frames import Rejected
 
 
 class Parcel(Struct, array_like=True, tag=0, gc=False):
@@ -70,16 +72,23 @@ class Ledger:
 
 def _log_messages(parcel: Parcel, result: str) -> None:
     latency_ms = round((time.time() - parcel.routed_at) * 1000, 3)
-    for envelope in map(read_envelope, parcel.frames):
+    for frame in parcel.frames:
+        details: dict[str, object] = {}
+        # Nesting that just passed when it was stamped can be too deep from further down the stack.
+        with suppress(Rejected):
+            envelope = read_envelope(frame)
+            details = {
+                "type": envelope.type,
+                "method": envelope.method,
+                "size": len(envelope.payload),
+            }
         log.debug(
             "message",
             user=parcel.user,
             source=parcel.source,
             target=parcel.target,
-            message_id=envelope.message_id,
-            type=envelope.type,
-            method=envelope.method,
-            size=len(envelope.payload),
+            message_id=stamped_id(frame),
+            **details,
             result=result,
             latency_ms=latency_ms,
         )

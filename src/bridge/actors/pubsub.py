@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -91,6 +92,8 @@ class PubSubActor(Actor[Message]):
         self._node = node
         self._bus = node.stores.bus
         self._waiting_bytes = 0
+        # Remembers the first answer for each name, since no instance ever takes one up again.
+        self._stopped_by = lru_cache(1024)(lambda _instance: monotonic() + FENCE_SECONDS)
         self._tokens = itertools.count()
         self._barriers: dict[int, asyncio.Future[None]] = {}
         self._listening = node.spawn(self._listen(delay))
@@ -159,10 +162,10 @@ class PubSubActor(Actor[Message]):
             results = await published
         except StoreUnavailable as failure:
             results = [failure] * len(items)
-        for listeners, sent in zip(results, items.values(), strict=True):
+        for listeners, (instance, sent) in zip(results, items.items(), strict=True):
             for item in sent:
                 if listeners == 0:
-                    self._found_no_listener(item)
+                    self._found_no_listener(instance, item)
                 elif type(item) is Parcel:
                     record(item, "forwarded" if type(listeners) is int else "unknown")
                     count += len(item.frames)
@@ -174,11 +177,15 @@ class PubSubActor(Actor[Message]):
         for callback in callbacks:
             callback()
 
-    def _found_no_listener(self, item: Item) -> None:
+    def _found_no_listener(self, instance: str, item: Item) -> None:
+        # It may not know that yet, and go on routing its own connections until its probe is missed.
+        stopped_by = self._stopped_by(instance)
         if type(item) is Parcel:
             self._node.router.return_to_sender(item, problems.TARGET_UNREACHABLE)
         elif type(item) is Barrier:
-            self._pass_barrier(item.token)
+            self._scheduler.loop.call_later(
+                stopped_by - monotonic(), self._pass_barrier, item.token
+            )
 
     def _pass_barrier(self, token: int) -> None:
         if barrier := self._barriers.pop(token, None):

@@ -1,7 +1,8 @@
 """The directory's rules, as plain functions of a roster and its leases.
 
 A change gets the roster, a machine id and its own revision, which doubles as its time. It returns
-the endpoint as it should be stored.
+the endpoint to store, or the roster's own if there is nothing to write. A hello always writes,
+because its revision becomes its connection's generation.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from bridge.protocol.frames import EndpointView, Hello
 from bridge.protocol.rest import ManagedEndpoint
-from bridge.protocol.rules import unix_ms
+from bridge.protocol.rules import MAX_STORED_ENDPOINTS, unix_ms
 from bridge.store.leases import Lease, Presence
 from bridge.store.registry import Endpoint, Roster
 
@@ -27,6 +28,10 @@ class EndpointLimitReached(Exception):
     pass
 
 
+class RegistryFull(Exception):
+    pass
+
+
 def next_revision(roster: Roster) -> int:
     """Follows the clock, so that generations keep growing even after a restore from a backup."""
     return max(roster.revision + 1, unix_ms())
@@ -38,6 +43,8 @@ def greet(roster: Roster, machine: str, now: int, *, hello: Hello, limit: int) -
     known = roster.endpoints.get(machine)
     if known is None:
         _require_room(roster, limit)
+        if roster.stored >= MAX_STORED_ENDPOINTS:
+            raise RegistryFull
         reported |= dict.fromkeys(("created_at", "updated_at", "last_seen_at"), now)
         return Endpoint(machine, alias=None, status="active", revoked_at=0, **reported)
     if known.status == "revoked":

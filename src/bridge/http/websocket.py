@@ -32,7 +32,9 @@ KERNEL_BACKLOG = 256 * KIB
 # A ping rides in the stream this often. Its pong shows how far the peer has read, which tells a
 # slow reader from a dead one through any number of buffers and proxies.
 MARKER_BYTES = 256 * KIB
+# The peer has this long to answer our close, and as long again each time that it has read on.
 CLOSE_SECONDS = 3.0
+CLOSE_EXTENSIONS = 10
 
 _BACKLOG_WORTH_WAITING_FOR = 16 * KIB
 _PEER_CLOSE_CODES = (range(1000, 1004), range(1007, 1015), range(3000, 5000))
@@ -199,7 +201,7 @@ class WebSocket(asyncio.BufferedProtocol):
         return bytes(message) if frame.is_final else None
 
     def pause_reading(self) -> None:
-        self._set_reading(True, self._is_penalised)
+        self._set_reading(not self._has_closed, self._is_penalised)
 
     def resume_reading(self) -> None:
         self._set_reading(False, self._is_penalised)
@@ -252,11 +254,16 @@ class WebSocket(asyncio.BufferedProtocol):
 
     def _mark(self) -> bytes:
         self._marked = self._written
-        return _control_frame(PING, b"%d" % self._marked)
+        return _control_frame(PING, self._ping_payload(self._marked))
+
+    def _ping_payload(self, offset: int) -> bytes:
+        """Signed with the process's hash key, so that only reading a ping can yield its pong."""
+        return b"%d.%x" % (offset, hash(b"%d %d" % (id(self), offset)) & 0xFFFFFFFF)
 
     def _note_pong(self, payload: bytes) -> bool:
-        offset = int(payload) if payload.isdigit() else -1
-        if not self._confirmed < offset <= self._marked:
+        digits = payload.partition(b".")[0]
+        offset = int(digits) if digits.isdigit() else -1
+        if offset <= self._confirmed or payload != self._ping_payload(offset):
             return False
         self._confirmed = offset
         if self.awaits_pong and offset >= self._pinged_at:
@@ -300,7 +307,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._has_closed = True
         # Closing with unread input would reset the link, and the peer could lose the code.
         self.resume_reading()
-        self._abort_unless_moving(None)
+        self._abort_unless_moving(None, CLOSE_EXTENSIONS)
         if self._is_deaf:
             self._hang_up()
 
@@ -312,12 +319,14 @@ class WebSocket(asyncio.BufferedProtocol):
         elif self._transport.can_write_eof():
             self._transport.write_eof()
 
-    def _abort_unless_moving(self, before: int | None) -> None:
-        if (now := self.progress()) == before:
+    def _abort_unless_moving(self, before: int | None, extensions: int) -> None:
+        if (now := self.progress()) == before or extensions < 0:
             self._transport.abort()
         else:
             loop = asyncio.get_running_loop()
-            self._close_timer = loop.call_later(CLOSE_SECONDS, self._abort_unless_moving, now)
+            self._close_timer = loop.call_later(
+                CLOSE_SECONDS, self._abort_unless_moving, now, extensions - 1
+            )
 
     def eof_received(self) -> None:
         # The transport closes itself next, but would wait for ever to flush to a stalled peer.

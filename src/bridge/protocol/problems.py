@@ -2,11 +2,17 @@
 
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.frames import Problem
+from bridge.protocol.rules import MAX_STORED_ENDPOINTS
 
 UNAUTHORIZED = Problem(ErrorCode.UNAUTHORIZED, "the login session has ended", False)
 REVOKED = Problem(ErrorCode.ENDPOINT_REVOKED, "this endpoint is revoked", False)
 ENDPOINT_LIMIT = Problem(
     ErrorCode.ENDPOINT_LIMIT_EXCEEDED, "the endpoint limit is reached; revoke one first", False
+)
+REGISTRY_FULL = Problem(
+    ErrorCode.ENDPOINT_LIMIT_EXCEEDED,
+    f"this user has registered {MAX_STORED_ENDPOINTS} machine ids; restore a revoked one",
+    False,
 )
 LATE_HELLO = Problem(ErrorCode.INVALID_MESSAGE, "hello did not arrive in time", False)
 # One answer for unknown, foreign and revoked targets, so that machine ids cannot be probed.

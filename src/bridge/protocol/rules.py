@@ -12,6 +12,8 @@ MAX_FRAME_BYTES = 262_144
 MAX_DEVICE_NAME = 255
 MAX_PROFILE_TEXT = 128
 MAX_ALIAS = 128
+# Revoked ones included. They are never deleted, and one REST response lists them all.
+MAX_STORED_ENDPOINTS = 1000
 PLATFORMS = ("macos", "windows", "linux", "ios", "android")
 
 # Each rate limit admits a burst of this many seconds' worth.

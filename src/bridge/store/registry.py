@@ -32,13 +32,14 @@ class Roster(Struct, frozen=True):
 
     revision: int
     endpoints: dict[str, Endpoint]
+    stored: int = 0  # How many the user has, with those that were not loaded.
 
 
 class Registry(Protocol):
     """No call holds a lock beyond one statement. Each may raise `StoreUnavailable`."""
 
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
-        """The active endpoints, with those named by `also`, or with all revoked ones too."""
+        """At least the active endpoints and those named by `also`; with `revoked`, all."""
 
     async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
         """Write one endpoint and the new revision, if the user's revision is still `read_at`."""

@@ -17,14 +17,14 @@ from bridge.store.registry import COLUMNS, Endpoint, Roster
 _DETAILS = COLUMNS[1:]
 
 _LOAD = f"""
-    SELECT d.user_id::text, d.revision, e.machine_id::text, {", ".join(_DETAILS)}
-    FROM bridge.directories d LEFT JOIN LATERAL (
-        SELECT * FROM bridge.endpoints
-        WHERE user_id = d.user_id
-            AND (status = 'active' OR $3 OR machine_id = ANY($2::text[]::uuid[]))
-        OFFSET 0  -- One index lookup for each user, whatever the planner believes of the table.
-    ) e ON true
+    SELECT d.user_id::text, d.revision, e.stored, e.machine_id::text, {", ".join(_DETAILS)}
+    FROM bridge.directories d, LATERAL (
+        SELECT *, count(*) OVER () AS stored, row_number() OVER () AS position
+        FROM bridge.endpoints WHERE user_id = d.user_id
+    ) e
     WHERE d.user_id = ANY($1::text[]::uuid[])
+        -- The first row always comes, to carry the revision and the count.
+        AND (status = 'active' OR $3 OR machine_id = ANY($2::text[]::uuid[]) OR position = 1)
     ORDER BY e.created_at
 """
 _SAVE = f"""
@@ -96,11 +96,10 @@ class PostgresRegistry:
         users = [user for user, _ in wanted]
         machines = [machine for _, also in wanted for machine in also]
         rosters: dict[str, Roster] = {}
-        for user, revision, *columns in await self._fetch(_LOAD, users, machines, revoked):
+        for user, revision, stored, *columns in await self._fetch(_LOAD, users, machines, revoked):
             if user not in rosters:
-                rosters[user] = Roster(revision, {})
-            if columns[0]:
-                rosters[user].endpoints[columns[0]] = Endpoint(*columns)
+                rosters[user] = Roster(revision, {}, stored)
+            rosters[user].endpoints[columns[0]] = Endpoint(*columns)
         return [rosters.get(user) or Roster(0, {}) for user in users]
 
     async def _save_many(self, changes: list[_Change]) -> list[bool]:

@@ -7,10 +7,7 @@ from msgspec.structs import astuple
 from bridge.store.registry import COLUMNS, Endpoint, Roster
 from bridge.store.sqlite import LocalDatabase
 
-_LOAD = f"""
-    SELECT {", ".join(COLUMNS)} FROM endpoints
-    WHERE user_id = ? AND (status = 'active' OR instr(?, machine_id) OR ?) ORDER BY created_at
-"""
+_LOAD = f"SELECT {', '.join(COLUMNS)} FROM endpoints WHERE user_id = ? ORDER BY created_at"
 _ADVANCE = """
     INSERT INTO directories VALUES (:user, :revision)
     ON CONFLICT (user_id) DO UPDATE SET revision = :revision WHERE revision = :read_at
@@ -28,8 +25,8 @@ class SqliteRegistry:
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
         revision = (await self.revisions([user])).get(user, 0)
         with self._transaction() as sql:
-            rows = sql.execute(_LOAD, (user, " ".join(also), revoked))
-            return Roster(revision, {row[0]: Endpoint(*row) for row in rows})
+            rows = sql.execute(_LOAD, (user,)).fetchall()
+        return Roster(revision, {row[0]: Endpoint(*row) for row in rows}, len(rows))
 
     async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
         with self._transaction() as sql:
