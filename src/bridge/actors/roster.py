@@ -87,7 +87,9 @@ def is_active(roster: Roster, machine: str, lease: Lease | None) -> bool:
 def is_online(roster: Roster, machine: str, lease: Lease | None) -> bool:
     if lease is None or not lease.instance:
         return False
-    return is_active(roster, machine, lease) and not is_revoked(roster, machine, lease.generation)
+    endpoint = roster.endpoints.get(machine)
+    # A lease that is newer than the roster may be an endpoint's first.
+    return lease.generation > (roster.revision if endpoint is None else endpoint.revoked_at)
 
 
 def is_revoked(roster: Roster, machine: str, generation: int) -> bool:
@@ -125,7 +127,7 @@ def _view_fields(
         endpoint.alias or endpoint.device_name,
         endpoint.protocol_version,
         is_online(roster, endpoint.machine_id, lease),
-        max(endpoint.last_seen_at, left_at),
+        left_at if left_at > endpoint.last_seen_at else endpoint.last_seen_at,
     )
 
 

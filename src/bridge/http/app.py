@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from litestar import Litestar, Request, Response, get
-from litestar.datastructures import CacheControlHeader, State
+from litestar.datastructures import State
 from litestar.exceptions import HTTPException, InternalServerException
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.spec import Components, SecurityScheme
@@ -87,7 +87,6 @@ def create_app(node: Node, gate: Gate) -> Litestar:
         [connect, connect_without_upgrade, rest.router, openapi, healthz, readyz],
         state=State({"node": node, "gate": gate}),
         exception_handlers={Exception: _answer_failure},
-        cache_control=CacheControlHeader(no_store=True),
         openapi_config=None,
         logging_config=None,
         debug=False,

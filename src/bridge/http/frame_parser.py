@@ -38,11 +38,12 @@ class Frame(Struct, gc=False):
 class _Sink(WSListener):
     """Stands in for picows's listener, transport and socket."""
 
-    __slots__ = ("frames", "is_plain", "is_between_frames", "violation")
+    __slots__ = ("frames", "is_plain", "last", "is_between_frames", "violation")
 
     def __init__(self) -> None:
         self.frames: list[Any] = []
         self.is_plain = True
+        self.last: WSFrame | None = None
         self.is_between_frames = True
         self.violation: CloseCode | None = None
 
@@ -53,8 +54,7 @@ class _Sink(WSListener):
         else:
             self.frames.append(Frame(opcode, frame.fin, reserved, frame.get_payload_as_bytes()))
             self.is_plain = False
-        if not frame.tail_size:
-            self.is_between_frames = True
+        self.last = frame
 
     def write(self, data: bytes) -> None:
         # Apart from its answer to our handshake, picows only ever writes a close, for a violation.
@@ -102,8 +102,9 @@ class FrameParser:
     def parse(self, count: int) -> list[Any]:
         """The frames that `count` more bytes complete: `bytes` for whole texts, else `Frame`."""
         sink = self.sink
-        sink.is_plain, sink.is_between_frames = True, False
+        sink.is_plain, sink.last = True, None
         self._feed(count)
+        sink.is_between_frames = sink.last is not None and not sink.last.tail_size
         frames, sink.frames = sink.frames, []
         return frames
 

@@ -244,7 +244,8 @@ class Listener:
         try:
             while True:
                 loop.add_reader(bound, self._accept, bound, tls)
-                self.state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+                date = formatdate(usegmt=True).encode()
+                self.state.default_headers = [(b"date", date), (b"cache-control", b"no-store")]
                 overdue = monotonic() - REQUEST_SECONDS
                 while self.waiting and next(iter(self.waiting.values())) < overdue:
                     self._drop_longest_waiting()

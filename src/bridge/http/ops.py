@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from litestar import Litestar, MediaType, Request, Response, get
-from litestar.datastructures import CacheControlHeader, State
+from litestar.datastructures import State
 from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
 
 from bridge.actors.node import Node
@@ -78,7 +78,6 @@ def create_ops_app(node: Node) -> Litestar:
         state=State({"node": node}),
         before_request=_refuse_rebound_names,
         exception_handlers={Exception: _answer_failure},
-        cache_control=CacheControlHeader(no_store=True),
         response_headers={"X-Content-Type-Options": "nosniff"},
         openapi_config=None,
         logging_config=None,

@@ -226,7 +226,8 @@ class WebSocket(asyncio.BufferedProtocol):
     def send(self, frames: list[bytes]) -> bool:
         parts: list[bytes] = []
         for frame in frames:
-            parts += _text_header(len(frame)), frame
+            parts.append(_text_header(len(frame)))
+            parts.append(frame)
         if self._written - self._marked >= MARKER_BYTES:
             parts.insert(0, self._mark())
         self._write(b"".join(parts))

@@ -96,10 +96,10 @@ class PostgresRegistry:
         users = [user for user, _ in wanted]
         machines = [machine for _, also in wanted for machine in also]
         rosters: dict[str, Roster] = {}
-        for user, revision, stored, *columns in await self._fetch(_LOAD, users, machines, revoked):
-            if user not in rosters:
-                rosters[user] = Roster(revision, {}, stored)
-            rosters[user].endpoints[columns[0]] = Endpoint(*columns)
+        for row in await self._fetch(_LOAD, users, machines, revoked):
+            if (roster := rosters.get(row[0])) is None:
+                roster = rosters[row[0]] = Roster(row[1], {}, row[2])
+            roster.endpoints[row[3]] = Endpoint(*row[3:])
         return [rosters.get(user) or Roster(0, {}) for user in users]
 
     async def _save_many(self, changes: list[_Change]) -> list[bool]:
