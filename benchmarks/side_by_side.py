@@ -6,6 +6,7 @@ import sys
 import time
 from collections import defaultdict, deque
 from contextlib import ExitStack
+from itertools import product
 
 from benchmarks.generator import Generator
 from benchmarks.machine import cpu_seconds, percentile
@@ -64,27 +65,21 @@ def steady_p99_milliseconds(relay, seconds):
 def compare(kinds, names, instance_counts, rounds, seconds):
     """Every sample, by row, number of instances and relay."""
     samples = defaultdict(lambda: defaultdict(list))
-    certificate = Certificate()
-    for instances in instance_counts:
-        for tls in None, certificate:
-            rows = [
-                name for name in names if (name in WORKLOADS and WORKLOADS[name].tls) == bool(tls)
-            ]
-            rows = [name for name in rows if name != "steady" or instances == 2]
-            present = [kind for kind in kinds if rows and (instances == 1 or kind is not Nats)]
-            with ExitStack() as stack:
-                relays = [stack.enter_context(kind(instances, tls)) for kind in present]
-                for relay in relays:  # Node compiles as it runs.
-                    microseconds_per_message(relay, WORKLOADS["stream"], seconds)
-                for _ in range(rounds):
-                    for name in rows:
-                        for relay in relays:
-                            if (sample := _measure(relay, name, seconds)) is not None:
-                                samples[name, instances][relay.NAME].append(sample)
-                                print(
-                                    f"{name}, {relay.NAME} ×{instances}: {sample:.2f}",
-                                    file=sys.stderr,
-                                )
+    secure = [name for name in names if name in WORKLOADS and WORKLOADS[name].tls]
+    plain = [name for name in names if name not in secure]
+    for instances, (rows, tls) in product(
+        instance_counts, [(plain, None), (secure, Certificate())]
+    ):
+        rows = [name for name in rows if name != "steady" or instances == 2]
+        present = [kind for kind in kinds if rows and (instances == 1 or kind is not Nats)]
+        with ExitStack() as stack:
+            relays = [stack.enter_context(kind(instances, tls)) for kind in present]
+            for relay in relays:  # Node compiles as it runs.
+                microseconds_per_message(relay, WORKLOADS["stream"], seconds)
+            for _, name, relay in product(range(rounds), rows, relays):
+                if (sample := _measure(relay, name, seconds)) is not None:
+                    samples[name, instances][relay.NAME].append(sample)
+                    print(f"{name}, {relay.NAME} ×{instances}: {sample:.2f}", file=sys.stderr)
     return samples
 
 

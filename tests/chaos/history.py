@@ -58,7 +58,7 @@ class History:
     connections: list = field(default_factory=list)
     sends: dict = field(default_factory=dict)  # By id, in the order sent.
     calls: list = field(default_factory=list)
-    redis_outages: list = field(default_factory=list)  # Instance, start and end.
+    redis_outages: list = field(default_factory=list)  # Instance, start, end, whether total.
     postgres_outages: list = field(default_factory=list)  # Start and end.
     findings: list = field(default_factory=list)  # What the run saw for itself, at checkpoints.
 
@@ -166,10 +166,12 @@ class History:
                     yield f"promise 5: {send} passed after {party} was ousted"
 
     def _outages(self):
-        for instance, start, end in self.redis_outages:
+        for instance, start, end, is_total in self.redis_outages:
             for send in self.sends.values():
                 is_late = send.sender.instance == instance and start + 2 < send.at < end - 0.5
-                if is_late and send.id in self._receivers:
+                # If only the subscription was lost, a new one may serve newer connections.
+                is_affected = is_total or send.sender.welcomed < start
+                if is_late and is_affected and send.id in self._receivers:
                     yield f"promise 6: {send} passed without Redis"
         for start, end in self.postgres_outages:
             for each in self.connections:

@@ -47,11 +47,11 @@ class World(ExitStack):
     async def _last(self, least=0.3, most=3.0):
         await asyncio.sleep(self.dice.uniform(least, most))
 
-    async def _cut_off(self, n, begin):
+    async def _cut_off(self, n, begin, is_total=True):
         started = monotonic()
         begin()
         await self._last(most=3.5)
-        self.history.redis_outages.append((n, started, monotonic()))
+        self.history.redis_outages.append((n, started, monotonic(), is_total))
         self.links[n].heal()
 
     async def _restart(self, n, end):
@@ -74,7 +74,7 @@ class World(ExitStack):
         await self._cut_off(n, self.links[n].black_hole)
 
     async def subscriber_silent(self, n):
-        await self._cut_off(n, lambda: self.links[n].black_hole(subscribers))
+        await self._cut_off(n, lambda: self.links[n].black_hole(subscribers), is_total=False)
 
     async def subscriber_dropped(self, n):
         self.links[n].cut(subscribers)

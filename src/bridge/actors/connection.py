@@ -283,6 +283,7 @@ class ConnectionActor(Actor[Message]):
                 self._enqueue(self._queue, parcel)
             elif self.state is OPEN:
                 frames += parcel.frames
+                # Most turns have one parcel, and nothing depends on the last one's size.
                 size += parcel.size if parcel is not parcels[-1] else 0
                 self._node.ledger.record(parcel, "delivered")
             else:
