@@ -61,6 +61,8 @@ async def test_a_target_that_stops_reading_is_refused_for_and_then_closed(privat
     await fill(sender, stalled.id, 200_000)
     assert (await sender.receive())["error"]["code"] == "target_busy"
     for _ in range(300):
+        if not sender.directory[stalled.id]["online"]:
+            break
         await sender.send(stalled.id, {"pad": "x" * 200_000})
         await asyncio.sleep(0.002)
     assert deployment.b.resident_bytes() - before < 48 * MIB

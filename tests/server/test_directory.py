@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.wire import Endpoint, eventually, listed, new_id, pair, rest
+from tests.support.wire import Endpoint, eventually, hello, listed, new_id, open_socket, pair, rest
 
 
 async def test_every_change_brings_a_full_snapshot_oldest_first(deployment):
@@ -45,7 +45,9 @@ async def test_snapshots_never_go_back_and_bursts_coalesce(deployment):
     for n in range(20):
         instance = deployment.instances[n % len(deployment.instances)]
         await rest(instance, user, "PATCH", f"/{phone.id}", json={"alias": f"{n:02}"})
-    crowd = await asyncio.gather(*(Endpoint.join(deployment.a, user) for _ in range(18)))
+    crowd = [Endpoint(await open_socket(deployment.a, user), new_id()) for _ in range(18)]
+    for endpoint in crowd:
+        await endpoint.send_frame(hello(endpoint.id))
     for endpoint in crowd:
         await phone.sees(endpoint)
     await eventually(lambda: desktop.directory == phone.directory)

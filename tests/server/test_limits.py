@@ -154,11 +154,12 @@ async def test_errors_and_snapshots_overtake_a_backlog_without_starving_it(deplo
 
 async def test_near_the_instances_bound_the_fullest_queue_is_refused_first(private):
     deployment = private(count=1, **UNLIMITED, instance_queue_bytes="4MiB", log_level="info")
-    accepted = []
+    queued = []
     for _ in range(2):
         sender, stalled = await stalled_pair(deployment, deployment.login())
-        accepted.append(len(await fill(sender, stalled.id, 50_000)))
+        await fill(sender, stalled.id, 50_000)
         assert (await sender.receive())["error"]["code"] == "target_busy"
-    assert accepted[1] < accepted[0] < (8 << 20) / 50_000
+        queued.append(deployment.a.metric("bridge_mailbox_bytes") - sum(queued))
+    assert queued[0] > queued[1] > 0 and sum(queued) <= 4 << 20
     desktop, phone = await pair(deployment)
     await desktop.reaches(phone)
