@@ -4,7 +4,6 @@ import asyncio
 import resource
 import signal
 import socket
-import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
@@ -19,6 +18,7 @@ from bridge.http.collector import shorten_pauses
 from bridge.http.gate import Gate
 from bridge.http.listener import Listener, file_limit
 from bridge.http.ops import create_ops_app
+from bridge.http.tls import load_tls as load_tls
 from bridge.logs import log
 from bridge.settings import BadSetting, Settings
 from bridge.store import Stores
@@ -53,23 +53,6 @@ def raise_file_limit() -> int:
 def connections_allowed(files: int) -> int:
     """Some files stay free for the stores, REST, and sockets that have not upgraded yet."""
     return files - min(1024, files // 2)
-
-
-def load_tls(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.tls_cert:
-        return None
-    for name in "tls_cert", "tls_key":
-        try:
-            open(getattr(settings, name), "rb").close()
-        except OSError as error:
-            raise BadSetting(name, f"cannot be read: {error.strerror}") from None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password=lambda: b"")
-    except OSError:
-        rule = "must be a PEM certificate, and BRIDGE_TLS_KEY its unencrypted key"
-        raise BadSetting("tls_cert", rule) from None
-    return context
 
 
 def _bind(settings: Settings, host_setting: str, port_setting: str) -> socket.socket:
