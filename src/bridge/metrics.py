@@ -122,6 +122,9 @@ messages = _counter(
         "forwarded",
         "fenced",
         "unknown",
+        "target_closed",
+        "sender_closed",
+        "routing_stopped",
         ErrorCode.INVALID_MESSAGE,
         ErrorCode.PAYLOAD_TOO_LARGE,
         ErrorCode.RATE_LIMITED,
@@ -136,7 +139,7 @@ messages = _counter(
 received_bytes = _counter("received_bytes", "Bytes of text messages read from endpoints.").of()
 routing_latency = _histogram(
     "routing_latency_seconds",
-    "Time from reading a message to handing it to its target's socket or queue, sampled.",
+    "Time from reading a message to writing it to its target's socket unqueued, sampled.",
     path=("local", "remote"),
 )
 publish_batch = _histogram(

@@ -6,8 +6,10 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.operations.scenes import PATIENT, frozen_phone, get
+from tests.support.deployment import UNLIMITED
+from tests.support.raw import CLOSE, RawClient, fill, frame, stalled_pair
 from tests.support.servers import Redis
-from tests.support.wire import Endpoint, eventually, new_id, pair, upgrade
+from tests.support.wire import Endpoint, eventually, hello, message, new_id, pair, rest, upgrade
 
 
 def series(instance):
@@ -86,3 +88,26 @@ def test_the_reference_lists_every_metric(shared):
     reference = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     documented = re.findall(r"^\| `(bridge_\w+)`", reference, re.M)
     assert set(exported) ^ set(documented) <= {"bridge_process_resident_memory_bytes"}  # Linux's.
+
+
+async def test_every_message_is_counted_once_and_only_a_written_one_as_delivered(private):
+    deployment = private(count=1, **UNLIMITED, log_level="info")
+    user = deployment.login()
+
+    def counted(**labels):
+        return deployment.a.metric("bridge_messages_total", **labels)
+
+    desktop, stalled = await stalled_pair(deployment, user)
+    sent = await fill(desktop, stalled.id, 100_000)
+    await rest(deployment.a, user, "POST", f"/{stalled.id}/revoke")
+    written = 0
+    while (found := await stalled.read_frame())[0] != CLOSE:
+        written += b'"routed_at"' in found[1]
+    await eventually(lambda: counted() == len(sent))
+    assert counted(result="delivered") == written
+    assert counted(result="target_closed") == len(sent) - written - len(desktop.received()) > 50
+
+    hasty = await RawClient.open(deployment.a, user)
+    hasty.write(frame(hello(stalled.id)) + frame(message(desktop.id)) * 3)
+    assert await hasty.close_code() == 4002
+    assert counted(result="sender_closed") == 3

@@ -3,9 +3,11 @@
 import asyncio
 import time
 
+import pytest
+
 from tests.support.deployment import BRISK
 from tests.support.raw import PING, PONG, RawClient, frame
-from tests.support.wire import Endpoint, eventually, pair
+from tests.support.wire import Endpoint, eventually, message, new_id, pair
 
 
 async def test_native_pings_keep_coming_and_keep_the_lease_alive(deploy):
@@ -67,3 +69,37 @@ async def test_a_connection_whose_lease_is_evicted_is_closed(shared):
     cluster.redis.client.delete(*cluster.redis.client.keys(f"{cluster.prefix}:*{user.id}*"))
     for endpoint in endpoints:
         assert await endpoint.ending() == ("service_unavailable", 1013)
+
+
+@pytest.mark.parametrize("size", [500, 200_000], ids=["small messages", "large messages"])
+async def test_a_pong_may_wait_behind_a_slow_upload(shared, size):
+    cluster = shared(**BRISK)
+    desktop = await Endpoint.join(cluster.a, user := cluster.login())
+    phone = await RawClient.join(cluster.b, user)
+    sent = [message(desktop.id, {"pad": "x" * size}) for _ in range(200_000 // size)]
+    data = b"".join(map(frame, sent))
+    for start in range(0, len(data), 2500):  # At 50 kB/s.
+        phone.write(data[start : start + 2500])
+        await asyncio.sleep(0.05)
+    # The pings did not stop while the first was unanswered.
+    assert [(await phone.read_frame())[0] for _ in range(5)] == [PING] * 5
+    assert await desktop.send(phone.id) == (await phone.read_json())["message_id"]
+    for each in sent:
+        assert (await desktop.receive())["message_id"] == each["message_id"]
+
+
+async def test_an_endpoint_that_never_pongs_is_closed_however_much_it_sends(shared):
+    cluster = shared(heartbeat_interval=0.1, heartbeat_timeout=0.3)
+
+    async def lasts(pad, pause):
+        client = await RawClient.join(cluster.a, cluster.login())
+        closing, count = asyncio.create_task(client.close_code()), 0
+        while not closing.done():
+            client.write(frame(message(new_id(), {"pad": pad})))
+            count += 1
+            await asyncio.sleep(pause)
+        assert await closing == 1011
+        return count * pause
+
+    chatty, uploading = await asyncio.gather(lasts("", 0.1), lasts("x" * 5000, 0.02))
+    assert chatty < 3 and uploading < 18 * 0.3 + 3

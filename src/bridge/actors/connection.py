@@ -30,14 +30,17 @@ if TYPE_CHECKING:
 FRAMES_PER_TURN = 128
 UNREAD_BYTES = 512 * 1024
 JOIN_SECONDS = 8.0
+SETTLE_SECONDS = 4.0
 STALL_CHECKS = 4
+# An endpoint's pong may wait behind its own upload, for up to this many heartbeat timeouts in all.
+UPLOAD_TIMEOUTS = 18
 # A deadline that fires this late met a busy loop, and the awaited frame may lie unread.
 _LATE_SECONDS = 0.1
 
 AWAITING_HELLO: Final = "awaiting hello"
 JOINING: Final = "joining"
 OPEN: Final = "open"
-LEAVING: Final = "leaving"  # The peer has closed; ours follows once its last messages are out.
+LEAVING: Final = "leaving"  # The peer has closed; ours follows once its messages are settled.
 CLOSED: Final = "closed"
 
 
@@ -97,7 +100,7 @@ class ConnectionActor(Actor[Message]):
     __slots__ = (
         *("cookie", "state", "_node", "_router", "_directory", "_debts"),
         *("_socket", "_intake", "_unread", "_early", "_queue"),
-        *("_timer", "_due", "_progress", "_checks_left"),
+        *("_timer", "_due", "_progress", "_checks_left", "_pinged_at"),
     )
     _intake: Intake
 
@@ -118,7 +121,7 @@ class ConnectionActor(Actor[Message]):
         self._queue: SendQueue | None = None  # Exists only while the socket cannot take more.
 
         self._timer: asyncio.TimerHandle | None = None
-        self._due = 0.0
+        self._due = self._pinged_at = 0.0
         self._progress = self._checks_left = 0
         self._set_deadline(node.settings.hello_timeout)
         socket.start(self)
@@ -207,8 +210,11 @@ class ConnectionActor(Actor[Message]):
 
     def _handle(self, message: Message) -> None:
         match message:
-            case Beat() if self.state is OPEN and not self._socket.awaits_pong:
+            case Beat() if self.state is OPEN and self._socket.awaits_pong:
+                self._socket.ping()  # An endpoint whose pongs are held up must still hear from us.
+            case Beat() if self.state is OPEN:
                 self._socket.ping()
+                self._pinged_at = monotonic()
                 if self._queue is None:
                     self._due, self._progress = message.pong_due, self._socket.progress()
                     if monotonic() > self._due - _LATE_SECONDS:
@@ -247,6 +253,15 @@ class ConnectionActor(Actor[Message]):
         if self.state is JOINING and message.frames:
             self._early = [*(self._early or ()), message]
             self._socket.pause_reading()
+        else:
+            self._count_unrouted([message])
+
+    def _count_unrouted(self, messages: list[Message]) -> None:
+        for message in messages:
+            if type(message) is Received:
+                for frame in message.frames:
+                    facts = self.user, self.machine, None, len(frame)
+                    self._node.ledger.record_unrouted(*facts, "sender_closed")
 
     def _join(self, frame: bytes) -> None:
         try:
@@ -281,7 +296,7 @@ class ConnectionActor(Actor[Message]):
                 frames, size = [], 0
             if self._queue is not None:
                 self._enqueue(self._queue, parcel)
-            elif self.state is OPEN:
+            elif self.state is OPEN and self._socket.is_open:
                 frames += parcel.frames
                 # Most turns have one parcel, and nothing depends on the last one's size.
                 size += parcel.size if parcel is not parcels[-1] else 0
@@ -293,10 +308,9 @@ class ConnectionActor(Actor[Message]):
         parcels.clear()
 
     def _enqueue(self, queue: SendQueue, parcel: Parcel) -> None:
-        queued, rest = parcel.split(queue.add_messages(parcel.frames))
-        self._node.ledger.record(queued, "delivered")
+        rest = queue.add_messages(parcel)
         self.high_water = max(self.high_water, len(queue))
-        if rest.frames:
+        if rest:
             self.count_refused(len(rest.frames))
             self._router.return_to_sender(rest, problems.TARGET_BUSY)
 
@@ -307,6 +321,8 @@ class ConnectionActor(Actor[Message]):
                 self._close(CloseCode.TRY_AGAIN_LATER)
         elif self.state is OPEN:
             self._write(frames)
+        elif self.state is LEAVING:
+            self._socket.send(frames)
 
     def _write(self, frames: list[bytes]) -> None:
         if not self._socket.send(frames):
@@ -314,8 +330,11 @@ class ConnectionActor(Actor[Message]):
             self._watch_peer()
 
     def _drain(self) -> None:
-        while self._queue is not None:
-            if not self._socket.send(self._queue.take()):
+        while self._queue is not None and self._socket.is_open:
+            frames, parcels = self._queue.take()
+            for parcel in parcels:
+                self._node.ledger.record(parcel, "delivered", was_queued=True)
+            if not self._socket.send(frames):
                 break
             if not self._queue:
                 self._queue = None
@@ -351,7 +370,7 @@ class ConnectionActor(Actor[Message]):
             self._close(CloseCode.POLICY_VIOLATION, problems.LATE_HELLO)
         elif self.state is not OPEN:
             self._close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
-        elif self._socket.progress() != self._progress:
+        elif self._socket.progress() != self._progress or self._is_pong_behind_upload():
             self._watch_peer()
         elif self._queue is None:
             self._close(CloseCode.INTERNAL_ERROR)
@@ -360,6 +379,11 @@ class ConnectionActor(Actor[Message]):
             self._set_deadline(self._node.settings.stall_timeout / STALL_CHECKS)
         else:
             self._close(CloseCode.TRY_AGAIN_LATER)
+
+    def _is_pong_behind_upload(self) -> bool:
+        timeout = self._node.settings.heartbeat_timeout
+        may_wait = monotonic() - self._pinged_at < (UPLOAD_TIMEOUTS - 1) * timeout
+        return self._queue is None and may_wait and self._socket.is_uploading(timeout)
 
     def _set_deadline(self, seconds: float) -> None:
         self._clear_deadline()
@@ -382,9 +406,11 @@ class ConnectionActor(Actor[Message]):
         elif self.state is OPEN:
             # The router answers through `close`. A peer that sees our close can then reconnect
             # at once, without its last messages being taken for a replaced connection's.
-            self._leave("peer")
+            if self._queue is not None:
+                self._socket.send(self._queue.take_errors())
+            self._leave("peer", awaits_answer=True)
             self.state = LEAVING
-            self._set_deadline(JOIN_SECONDS)
+            self._set_deadline(SETTLE_SECONDS)
         else:
             self._leave("peer")
             self._close(CloseCode.NORMAL)
@@ -399,7 +425,9 @@ class ConnectionActor(Actor[Message]):
         self._leave(str(code), problem)
         self._socket.close(code)
 
-    def _leave(self, cause: str, problem: Problem | None = None) -> None:
+    def _leave(
+        self, cause: str, problem: Problem | None = None, awaits_answer: bool = False
+    ) -> None:
         """Give up the route, the lease and the queue. Only the first call has anything to do."""
         state, self.state = self.state, CLOSED
         self._clear_deadline()
@@ -410,14 +438,20 @@ class ConnectionActor(Actor[Message]):
             outcome = metrics.handshakes.series.get((problem.code if problem else "",))
             (outcome or metrics.handshakes.of("abandoned")).value += 1
         if self._queue is not None:
-            self._queue.discard()
+            for parcel in self._queue.discard():
+                self._node.ledger.record(parcel, "target_closed")
+        self._count_unrouted(self._early or [])
         self._queue = self._early = None
         if self._directory:
-            self._router.detach(self)
+            self._router.detach(self, awaits_answer)
             self._directory.leave(self)
 
     def on_stop(self, unhandled: list[Message]) -> None:
         self._close(CloseCode.INTERNAL_ERROR)
+        self._count_unrouted(unhandled)
+        for message in unhandled:
+            if type(message) is Parcel:
+                self._node.ledger.record(message, "target_closed")
 
 
 def _split_off(received: Received, keep: int) -> Received:

@@ -48,9 +48,10 @@ class Ledger:
             for result, _ in metrics.messages.series
         }
 
-    def record(self, parcel: Parcel, result: str) -> None:
+    def record(self, parcel: Parcel, result: str, was_queued: bool = False) -> None:
         self._counters[result][parcel.origin != ""].value += len(parcel.frames)
-        if result == "delivered":
+        # Time in a send queue depends on the target's link, and so is no part of routing latency.
+        if result == "delivered" and not was_queued:
             self._until_sample -= 1
             if not self._until_sample:
                 self._until_sample = metrics.SAMPLE_EVERY

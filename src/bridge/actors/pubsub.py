@@ -9,7 +9,7 @@ as a crash does: all connections close with 1013, and a fresh actor subscribes u
 import asyncio
 import itertools
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Collection
 from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -52,6 +52,7 @@ class Barrier(Struct, array_like=True, tag=2, gc=False):
 
     origin: str
     token: int
+    is_fence: bool = True
 
 
 class Passed(Struct, array_like=True, tag=3, gc=False):
@@ -74,14 +75,7 @@ class Outgoing(Struct, gc=False):
     size: int
 
 
-class WhenPublished(Struct):
-    then: Callable[[], None]
-
-
-Message = Outgoing | WhenPublished
-
-
-class PubSubActor(Actor[Message]):
+class PubSubActor(Actor[Outgoing]):
     KIND = "pubsub"
     CAPACITY = 131_072
 
@@ -112,56 +106,51 @@ class PubSubActor(Actor[Message]):
     def post(self, instance: str, item: Bounce | Barrier | Passed) -> None:
         self.tell(Outgoing(instance, item, 0))
 
-    def when_published(self, then: Callable[[], None]) -> None:
-        self.tell(WhenPublished(then))
+    async def wait_until_heard(self, instances: Collection[str], is_fence: bool = True) -> bool:
+        """Whether each instance has acted on all that was published, or no longer listens.
 
-    async def wait_until_heard(self, instances: list[str]) -> None:
-        """Return once each instance has acted on all that was published, or has stopped routing."""
+        A fence also waits until an instance that no longer listens must have stopped routing.
+        """
         barriers = {next(self._tokens): asyncio.Future[None]() for _ in instances}
         self._barriers |= barriers
         try:
             for instance, token in zip(instances, barriers, strict=True):
-                self.post(instance, Barrier(self.instance, token))
+                self.post(instance, Barrier(self.instance, token, is_fence))
             if barriers:
                 await asyncio.wait(barriers.values(), timeout=FENCE_SECONDS)
+            return all(barrier.done() for barrier in barriers.values())
         finally:
             for token in barriers:
                 self._barriers.pop(token, None)
 
     # Outbound.
 
-    def receive(self, batch: list[Message]) -> Awaitable[None] | None:
+    def receive(self, batch: list[Outgoing]) -> Awaitable[None] | None:
         items: dict[str, list[Item]] = {}
-        callbacks = []
         size = 0
         for position, message in enumerate(batch):
             if size >= ROUND_BYTES:
                 self.put_back(batch[position:])
                 del batch[position:]
-            elif type(message) is Outgoing:
+            else:
                 items.setdefault(message.instance, []).append(message.item)
                 size += message.size
-            elif type(message) is WhenPublished:
-                callbacks.append(message.then)
         self._waiting_bytes -= size
-        if items:
-            published = self._bus.publish({to: _encode(its) for to, its in items.items()})
-            return self._conclude(published, items, callbacks)
-        for callback in callbacks:
-            callback()
-        return None
+        published = self._bus.publish({to: _encode(its) for to, its in items.items()})
+        return self._conclude(batch, published, items)
 
     async def _conclude(
         self,
+        batch: list[Outgoing],
         published: Awaitable[list[object]],
         items: dict[str, list[Item]],
-        callbacks: list[Callable[[], None]],
     ) -> None:
         record, count = self._node.ledger.record, 0
         try:
             results = await published
         except StoreUnavailable as failure:
             results = [failure] * len(items)
+        batch.clear()  # These are counted here, and so must not be counted again by `on_stop`.
         for listeners, (instance, sent) in zip(results, items.items(), strict=True):
             for item in sent:
                 if listeners == 0:
@@ -174,8 +163,6 @@ class PubSubActor(Actor[Message]):
         if any(type(listeners) is not int for listeners in results):
             # No error may name these messages, since they may have arrived. A close says so.
             self._give_up("a publish was not confirmed")
-        for callback in callbacks:
-            callback()
 
     def _found_no_listener(self, instance: str, item: Item) -> None:
         # It may not know that yet, and go on routing its own connections until its probe is missed.
@@ -183,9 +170,8 @@ class PubSubActor(Actor[Message]):
         if type(item) is Parcel:
             self._node.router.return_to_sender(item, problems.TARGET_UNREACHABLE)
         elif type(item) is Barrier:
-            self._scheduler.loop.call_later(
-                stopped_by - monotonic(), self._pass_barrier, item.token
-            )
+            delay = stopped_by - monotonic() if item.is_fence else 0
+            self._scheduler.loop.call_later(delay, self._pass_barrier, item.token)
 
     def _pass_barrier(self, token: int) -> None:
         if barrier := self._barriers.pop(token, None):
@@ -260,7 +246,10 @@ class PubSubActor(Actor[Message]):
             self._node.on_subscribe_failed(reason)
         self.stop()
 
-    def on_stop(self, unhandled: list[Message]) -> None:
+    def on_stop(self, unhandled: list[Outgoing]) -> None:
+        for message in unhandled:
+            if type(message.item) is Parcel:
+                self._node.ledger.record(message.item, "routing_stopped")
         self.trusted_until = 0.0
         self._listening.cancel()
         self._node.on_routing_stopped()

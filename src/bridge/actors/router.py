@@ -35,6 +35,21 @@ class Attach(Struct):
 
 class Detach(Struct):
     connection: "ConnectionActor"
+    awaits_answer: bool
+
+
+class Settled(Struct):
+    """Any error for this connection's last messages has reached the router before this."""
+
+    user: str
+    generation: int
+    is_certain: bool
+
+
+class BarrierReached(Struct):
+    """The connections have handled all that came before this barrier."""
+
+    barrier: Barrier
 
 
 class NewRoster(Struct):
@@ -47,13 +62,15 @@ class Returned(Struct):
     problem: Problem
 
 
-Message = Parcel | Presence | Attach | Detach | NewRoster | Returned | Bounce | Barrier
+Message = (Parcel | Presence | Attach | Detach | Settled | NewRoster | Returned | Bounce) | (
+    Barrier | BarrierReached
+)
 
 
 class _Table:
     """What the router knows of one user."""
 
-    __slots__ = ("roster", "leases", "routes", "connections", "unclaimed")
+    __slots__ = ("roster", "leases", "routes", "connections", "unclaimed", "sent_to")
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
@@ -61,6 +78,7 @@ class _Table:
         self.routes: dict[str, Lease] = {}  # The leases that messages may follow.
         self.connections: dict[int, ConnectionActor] = {}  # By generation.
         self.unclaimed: tuple[int, ...] = ()  # Generations whose lease has not been heard of yet.
+        self.sent_to: tuple[str, ...] = ()  # The other instances that this user has sent to.
 
 
 class RouterActor(Actor[Message]):
@@ -74,14 +92,15 @@ class RouterActor(Actor[Message]):
         self._instance = pubsub.instance
         self._record: Callable[[Parcel, str], None] = node.ledger.record
         self._tables: dict[str, _Table] = {}
+        self._leaving: dict[tuple[str, int], ConnectionActor] = {}  # By user and generation.
 
     def attach(self, connection: "ConnectionActor", generation: int, roster: Roster) -> None:
         """Call before claiming the lease, so that no message for it can come first."""
         self.tell(Attach(connection, generation, roster))
 
-    def detach(self, connection: "ConnectionActor") -> None:
-        """Forget a connection, and close it once what it sent has left this instance."""
-        self.tell(Detach(connection))
+    def detach(self, connection: "ConnectionActor", awaits_answer: bool) -> None:
+        """Forget a connection. If its peer's close awaits an answer, settle its messages first."""
+        self.tell(Detach(connection, awaits_answer))
 
     def update_roster(self, user: str, roster: Roster) -> None:
         self.tell(NewRoster(user, roster))
@@ -116,6 +135,8 @@ class RouterActor(Actor[Message]):
             self._refuse(parcel, problems.TARGET_OFFLINE)
         else:
             parcel.origin, parcel.target_generation = self._instance, lease.generation
+            if lease.instance not in table.sent_to:
+                table.sent_to += (lease.instance,)
             if not self._pubsub.forward(lease.instance, parcel):
                 self._refuse(parcel, problems.SERVICE_UNAVAILABLE)
 
@@ -149,22 +170,35 @@ class RouterActor(Actor[Message]):
                 table = self._tables.setdefault(connection.user, _Table(roster))
                 table.connections[generation] = connection
                 table.unclaimed += (generation,)
-            case Detach(connection):
-                self._detach(connection)
+            case Detach(connection, awaits_answer):
+                self._detach(connection, awaits_answer)
+            case Settled(user, generation, is_certain):
+                code = CloseCode.NORMAL if is_certain else CloseCode.TRY_AGAIN_LATER
+                self._leaving.pop((user, generation)).close(code)
             case Returned(parcel, problem):
                 self._refuse(parcel, problem)
-            case Bounce() if table := self._tables.get(message.user):
-                if sender := table.connections.get(message.generation):
+            case Bounce(user, generation):
+                table = self._tables.get(user)
+                attached = table.connections.get(generation) if table else None
+                if sender := attached or self._leaving.get((user, generation)):
                     sender.refuse(message.message_ids, message.problem)
-            case Barrier(origin, token):
+            case Barrier():
+                self._scheduler.tell_after_others(self, BarrierReached(message))
+            case BarrierReached(Barrier(origin, token)):
                 self._pubsub.post(origin, Passed(token))
 
-    def _detach(self, connection: "ConnectionActor") -> None:
+    def _detach(self, connection: "ConnectionActor", awaits_answer: bool) -> None:
         if table := self._tables.get(connection.user):
             for generation, attached in list(table.connections.items()):
                 if attached is connection:
                     self._forget(connection.user, table, generation)
-        self._pubsub.when_published(lambda: connection.close(CloseCode.NORMAL))
+                    if awaits_answer:
+                        self._leaving[connection.user, generation] = connection
+                        self._node.spawn(self._settle(connection.user, generation, table.sent_to))
+
+    async def _settle(self, user: str, generation: int, instances: tuple[str, ...]) -> None:
+        is_certain = await self._pubsub.wait_until_heard(instances, is_fence=False)
+        self._scheduler.tell_after_others(self, Settled(user, generation, is_certain))
 
     def _reconcile(self, user: str, table: _Table) -> None:
         """Bring the routes up to date, and close the connections that have lost their lease."""
@@ -198,6 +232,10 @@ class RouterActor(Actor[Message]):
             del self._tables[user]
 
     def on_stop(self, unhandled: list[Message]) -> None:
+        for message in unhandled:
+            if isinstance(message, Parcel | Returned):
+                parcel = message.parcel if isinstance(message, Returned) else message
+                self._record(parcel, "routing_stopped")
         self._pubsub.stop()
 
 

@@ -73,14 +73,23 @@ class Scheduler:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.kinds = {name: Kind(name) for name in metrics.ACTOR_KINDS}
-        self._ready: deque[Actor[Any]] = deque()
+        self._ready: deque[Actor[Any] | tuple[Actor[Any], Any]] = deque()
         self._is_due = False
+
+    def tell_after_others(self, actor: "Actor[M]", message: M) -> None:
+        """Deliver a message once every actor that has mail now has had its turn."""
+        self._ready.append((actor, message))
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self.loop.call_soon(self._sweep)
 
     def wake(self, actor: "Actor[Any]") -> None:
         self._ready.append(actor)
         if not self._is_due:
-            self._is_due = True
-            self.loop.call_soon(self._sweep)
+            self._schedule()
 
     def _sweep(self) -> None:
         ready = self._ready
@@ -88,6 +97,9 @@ class Scheduler:
         deadline = now + SWEEP_SECONDS
         while ready and now < deadline:
             actor = ready.popleft()
+            if isinstance(actor, tuple):
+                actor[0].tell(actor[1])
+                continue
             batch = actor._mailbox
             if not batch or actor._job is not None:
                 continue

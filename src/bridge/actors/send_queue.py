@@ -1,12 +1,14 @@
 """What waits for a socket that cannot take more: the bridge's own frames first, then agents'."""
 
 from collections import deque
+from math import inf
 from time import monotonic
 
+from bridge.actors.parcel import Parcel
 from bridge.actors.runtime import Backlog
 from bridge.settings import KIB, MIB, Settings
 
-# Each write takes at most this much of each kind, so that neither can starve the other.
+# Each write takes about this much of each kind, so that neither can starve the other.
 _CONTROL_SHARE = 32 * KIB
 WRITE_BYTES = 128 * KIB
 _CONTROL_BYTES = 4 * MIB
@@ -21,74 +23,82 @@ class QueueBudget:
         self.free = settings.instance_queue_bytes
 
 
-class _Lane:
-    __slots__ = ("frames", "size", "_budget")
-
-    def __init__(self, budget: QueueBudget) -> None:
-        self.frames: deque[tuple[bytes, float]] = deque()
-        self.size = 0
-        self._budget = budget
-
-    def add(self, frame: bytes, now: float) -> None:
-        self.frames.append((frame, now))
-        self.size += len(frame)
-        self._budget.free -= len(frame)
-
-    def take(self, share: int) -> list[bytes]:
-        taken, size = [], 0
-        while self.frames and size < share:
-            taken.append(self.frames.popleft()[0])
-            size += len(taken[-1])
-        self.size -= size
-        self._budget.free += size
-        return taken
-
-
 class SendQueue:
     """A queue may hold no more than the instance has free, so the fullest are refused first."""
 
-    __slots__ = ("snapshot", "_budget", "_control", "_agent")
+    __slots__ = (
+        *("snapshot", "_budget", "_errors", "_error_bytes"),
+        *("_parcels", "_messages", "_message_bytes"),
+    )
 
     def __init__(self, budget: QueueBudget) -> None:
         self.snapshot: bytes | None = None  # Only the newest is worth sending.
         self._budget = budget
-        self._control = _Lane(budget)
-        self._agent = _Lane(budget)
+        # Each entry comes with the time when it was queued.
+        self._errors: deque[tuple[bytes, float]] = deque()
+        self._parcels: deque[tuple[Parcel, float]] = deque()
+        self._error_bytes = self._messages = self._message_bytes = 0
 
     def __len__(self) -> int:
-        return len(self._control.frames) + len(self._agent.frames) + (self.snapshot is not None)
+        return len(self._errors) + self._messages + (self.snapshot is not None)
 
-    def add_messages(self, frames: list[bytes]) -> int:
-        """Queue agent messages up to the first that does not fit, and return how many."""
-        lane, budget, now = self._agent, self._budget, monotonic()
-        for count, frame in enumerate(frames):
-            size = lane.size + len(frame)
-            is_full = len(lane.frames) >= budget.queue_messages or size > budget.queue_bytes
-            if (is_full and lane.frames) or size > budget.free:
-                return count
-            lane.add(frame, now)
-        return len(frames)
+    def add_messages(self, parcel: Parcel) -> Parcel | None:
+        """Queue agent messages up to the first that does not fit, and return the rest."""
+        budget, rest = self._budget, None
+        for count, frame in enumerate(parcel.frames):
+            size = self._message_bytes + len(frame)
+            is_full = self._messages >= budget.queue_messages or size > budget.queue_bytes
+            if (is_full and self._messages) or size > budget.free:
+                parcel, rest = parcel.split(count)
+                break
+            self._count_messages(1, len(frame))
+        if parcel.frames:
+            self._parcels.append((parcel, monotonic()))
+        return rest
 
     def add_errors(self, frames: list[bytes]) -> bool:
         """False if they pass the bound. An error may not be dropped, so the socket must go."""
-        now = monotonic()
-        for frame in frames:
-            self._control.add(frame, now)
-        return self._control.size <= max(_CONTROL_SHARE, min(_CONTROL_BYTES, self._budget.free))
+        now, size = monotonic(), sum(map(len, frames))
+        self._errors += ((frame, now) for frame in frames)
+        self._error_bytes += size
+        self._budget.free -= size
+        return self._error_bytes <= max(_CONTROL_SHARE, min(_CONTROL_BYTES, self._budget.free))
 
-    def take(self) -> list[bytes]:
-        """The frames for one write."""
+    def take(self) -> tuple[list[bytes], list[Parcel]]:
+        """The frames for one write, and the parcels that are among them."""
         frames = [self.snapshot] if self.snapshot else []
         self.snapshot = None
-        return frames + self._control.take(_CONTROL_SHARE) + self._agent.take(WRITE_BYTES)
+        frames += self.take_errors(_CONTROL_SHARE)
+        parcels = self._take_parcels(WRITE_BYTES)
+        return frames + [frame for parcel in parcels for frame in parcel.frames], parcels
 
-    def discard(self) -> None:
-        for lane in self._control, self._agent:
-            lane.take(lane.size)
+    def take_errors(self, share: float = inf) -> list[bytes]:
+        taken, size = [], 0
+        while self._errors and size < share:
+            taken.append(self._errors.popleft()[0])
+            size += len(taken[-1])
+        self._error_bytes -= size
+        self._budget.free += size
+        return taken
+
+    def discard(self) -> list[Parcel]:
+        """Empty the queue, and return the messages that were in it."""
+        self.take_errors()
+        return self._take_parcels(inf)
 
     def backlog(self) -> Backlog:
-        lanes = self._control, self._agent
-        since = min((lane.frames[0][1] for lane in lanes if lane.frames), default=monotonic())
-        return Backlog(
-            len(self), sum(lane.size for lane in lanes) + len(self.snapshot or b""), since
-        )
+        times = [lane[0][1] for lane in (self._errors, self._parcels) if lane]
+        size = self._error_bytes + self._message_bytes + len(self.snapshot or b"")
+        return Backlog(len(self), size, min(times, default=monotonic()))
+
+    def _take_parcels(self, share: float) -> list[Parcel]:
+        taken, before = [], self._message_bytes
+        while self._parcels and before - self._message_bytes < share:
+            taken.append(parcel := self._parcels.popleft()[0])
+            self._count_messages(-len(parcel.frames), -parcel.size)
+        return taken
+
+    def _count_messages(self, count: int, size: int) -> None:
+        self._messages += count
+        self._message_bytes += size
+        self._budget.free -= size

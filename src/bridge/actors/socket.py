@@ -31,6 +31,10 @@ class Socket(Protocol):
     awaits_pong: bool
     is_paused: bool
 
+    @property
+    def is_open(self) -> bool:
+        """False once nothing more can be written, which may be before the listener is told."""
+
     def start(self, listener: SocketListener) -> None: ...
 
     def send(self, frames: list[bytes]) -> bool:
@@ -40,6 +44,9 @@ class Socket(Protocol):
 
     def progress(self) -> int:
         """A number that changes while the peer works through what stands before its pong."""
+
+    def is_uploading(self, seconds: float) -> bool:
+        """Whether a backlog has been arriving in the `seconds` since the ping or the last call."""
 
     def pause_reading(self) -> None: ...
 

@@ -35,6 +35,8 @@ MARKER_BYTES = 256 * KIB
 # The peer has this long to answer our close, and as long again each time that it has read on.
 CLOSE_SECONDS = 3.0
 CLOSE_EXTENSIONS = 10
+# A peer that sends this many bytes a second may have its pong queued behind its own messages.
+UPLOAD_RATE = 8 * KIB
 
 _BACKLOG_WORTH_WAITING_FOR = 16 * KIB
 _PEER_CLOSE_CODES = (range(1000, 1004), range(1007, 1015), range(3000, 5000))
@@ -69,7 +71,7 @@ def _checked_text(data: bytes) -> bytes:
 
 class WebSocket(asyncio.BufferedProtocol):
     __slots__ = (
-        *("_transport", "_listener", "_read_bytes"),
+        *("_transport", "_listener", "_read_bytes", "_received"),
         *(
             "_parsers",
             "_parser",
@@ -87,6 +89,7 @@ class WebSocket(asyncio.BufferedProtocol):
     def __init__(self, transport: asyncio.Transport, parsers: ParserPool) -> None:
         self._transport = transport
         self._read_bytes = READ_BYTES
+        self._received = 0  # Bytes since the ping, or since the last look for an upload.
         self._parsers = parsers
         self._parser: FrameParser | None = None
         self._fragments: bytearray | None = None
@@ -120,6 +123,7 @@ class WebSocket(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_deaf:
             return
+        self._received += nbytes
         parser = self._parser or self._parsers.free
         frames = parser.parse(nbytes)
         sink = parser.sink
@@ -223,6 +227,10 @@ class WebSocket(asyncio.BufferedProtocol):
 
     # Writing.
 
+    @property
+    def is_open(self) -> bool:
+        return not self._has_closed and not self._transport.is_closing()
+
     def send(self, frames: list[bytes]) -> bool:
         parts: list[bytes] = []
         for frame in frames:
@@ -251,7 +259,13 @@ class WebSocket(asyncio.BufferedProtocol):
 
     def ping(self) -> None:
         self._write(self._mark())
-        self.awaits_pong, self._pinged_at = True, self._marked
+        if not self.awaits_pong:
+            self.awaits_pong, self._pinged_at, self._received = True, self._marked, 0
+
+    def is_uploading(self, seconds: float) -> bool:
+        received, self._received = self._received, 0
+        is_inside_message = self._parser is not None or self._fragments is not None
+        return received >= (1 if is_inside_message else UPLOAD_RATE * seconds)
 
     def _mark(self) -> bytes:
         self._marked = self._written
@@ -303,7 +317,9 @@ class WebSocket(asyncio.BufferedProtocol):
     def close(self, code: CloseCode) -> None:
         if self._has_closed:
             return
-        payload = code.to_bytes(2) if self._peer_close is None else self._peer_close
+        payload = code.to_bytes(2)
+        if code is CloseCode.NORMAL and self._peer_close is not None:
+            payload = self._peer_close
         self._write(_control_frame(CLOSE, payload))
         self._has_closed = True
         # Closing with unread input would reset the link, and the peer could lose the code.
