@@ -2,11 +2,12 @@
 
 import asyncio
 import signal
+import sys
 import time
 
 from tests.support.deployment import BRISK
 from tests.support.raw import fill, stalled_pair
-from tests.support.wire import Endpoint, eventually, http, listed, pair, rejoin, upgrade
+from tests.support.wire import Endpoint, eventually, http, listed, pair, rejoin, rest, upgrade
 
 
 async def test_a_killed_instances_endpoints_fail_at_once_and_go_offline_with_their_lease(private):
@@ -65,3 +66,30 @@ async def test_a_stalled_client_and_a_frozen_redis_do_not_hold_up_a_shutdown(rig
     assert "stopping" in (await http(deployment.b, "GET", "/readyz")).json()["message"]
     assert await exiting == 0
     await eventually(lambda: not sender.is_open)
+
+
+AN_HOUR_AHEAD = """
+import sys, time, time_machine
+from bridge.cli import main
+with time_machine.travel(time.time() + 3600):
+    sys.exit(main())
+"""
+
+
+async def test_an_instance_with_a_wrong_clock_stores_true_times(private):
+    deployment = private(count=1, heartbeat_interval=0.05)
+    wrong = deployment.add_instance(command=(sys.executable, "-c", AN_HOUR_AHEAD))
+    user, started = deployment.login(), time.time() * 1000
+    phone = await Endpoint.join(wrong, user)
+    assert phone.welcome["server_time"] > started + 3_500_000
+    await asyncio.sleep(1)  # Long enough for a heartbeat to store `last_seen_at`.
+    await rest(wrong, user, "PATCH", f"/{phone.id}", json={"alias": "Phone"})
+    await asyncio.to_thread(wrong.stop)
+
+    # A revision that an earlier release took from a wrong clock is not passed on as a time.
+    ahead = "UPDATE bridge.directories SET revision = revision + 3600000"
+    deployment.postgres.sql(ahead, deployment.database)
+    await Endpoint.join(deployment.a, user)
+    for view in (await listed(deployment.a, user)).values():
+        for name in "created_at", "updated_at", "last_seen_at":
+            assert started - 1000 < view[name] < time.time() * 1000 + 1000, name

@@ -6,9 +6,9 @@ Both go in batches, and are tried again after an outage, so that no connection w
 import asyncio
 from collections import deque
 from itertools import islice
+from time import monotonic
 from typing import TYPE_CHECKING
 
-from bridge.protocol.rules import unix_ms
 from bridge.store.errors import StoreUnavailable
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ GATHER_SECONDS = 0.25
 class Departures:
     def __init__(self, node: "Node") -> None:
         self._node = node
-        self._releases: deque[tuple[tuple[str, str, int], int]] = deque()
+        self._releases: deque[tuple[tuple[str, str, int], float]] = deque()
         self._sightings: dict[tuple[str, str], int] = {}
 
     @property
@@ -32,8 +32,8 @@ class Departures:
     def release(self, user: str, machine: str, generation: int) -> None:
         if not self._releases:
             self._node.spawn(self._write_releases())
-        self._releases.append(((user, machine, generation), now := unix_ms()))
-        self.mark_seen(user, machine, now)
+        self._releases.append(((user, machine, generation), monotonic()))
+        self.mark_seen(user, machine, self._node.stores.registry.now())
 
     def mark_seen(self, user: str, machine: str, at: int) -> None:
         if not self._sightings:
@@ -48,7 +48,7 @@ class Departures:
                 done = len(batch)
             except StoreUnavailable:
                 await asyncio.sleep(RETRY_SECONDS)
-                expired = unix_ms() - self._node.settings.lease_ttl * 1000
+                expired = monotonic() - self._node.settings.lease_ttl
                 done = sum(left_at < expired for _, left_at in releases)
             for _ in range(done):
                 releases.popleft()

@@ -176,7 +176,7 @@ class DirectoryActor(Actor[Message]):
     async def _admit(self, join: Join) -> None:
         node, connection, machine = self._node, join.connection, join.hello.machine_id
 
-        def greet(roster: Roster, machine: str, now: int) -> Endpoint:
+        def greet(roster: Roster, machine: str, now: rules.Moment) -> Endpoint:
             # An abandoned hello must not replace the connection that its client made instead.
             if connection.state is not JOINING:
                 raise _Abandoned
@@ -184,7 +184,7 @@ class DirectoryActor(Actor[Message]):
             return rules.greet(roster, machine, now, hello=join.hello, limit=limit)
 
         try:
-            known, _ = await self._change(machine, greet)
+            await self._change(machine, greet)
         except rules.EndpointRevoked:
             return connection.close(CloseCode.REVOKED, problems.REVOKED)
         except rules.EndpointLimitReached:
@@ -193,8 +193,6 @@ class DirectoryActor(Actor[Message]):
             return connection.close(CloseCode.POLICY_VIOLATION, problems.REGISTRY_FULL)
         except _Abandoned:
             return None
-        if known is None:
-            audit("endpoint.registered", user=self.user, machine_id=machine)
 
         generation, pubsub = self.roster.revision, node.pubsub
         if connection.state is not JOINING:
@@ -206,7 +204,8 @@ class DirectoryActor(Actor[Message]):
         if takeover.replaced:
             audit("endpoint.connection_replaced", user=self.user, machine_id=machine)
         # The welcome follows in a later turn, when the subscription has brought the lease.
-        return await pubsub.wait_until_heard(takeover.ousted)
+        await pubsub.wait_until_heard(takeover.ousted)
+        return None
 
     def _dismiss(self, connection: ConnectionActor) -> None:
         if member := self.members.pop(connection, None):
@@ -229,14 +228,10 @@ class DirectoryActor(Actor[Message]):
                     await leases.announce(self.user, self.roster.revision)
                 case Restore():
                     limit = self._node.settings.max_endpoints
-                    old, new = await self._change(machine, partial(rules.restore, limit=limit))
-                    if new != old:
-                        audit("endpoint.restored", user=self.user, machine_id=machine)
+                    await self._change(machine, partial(rules.restore, limit=limit))
                     await leases.announce(self.user, self.roster.revision)
                 case Revoke():
-                    old, new = await self._change(machine, rules.revoke)
-                    if new != old:
-                        audit("endpoint.revoked", user=self.user, machine_id=machine)
+                    new = await self._change(machine, rules.revoke)
                     # Even when nothing changed: an earlier attempt may have failed just here.
                     takeover = await leases.revoke(self.user, machine, new.revoked_at)
                     await self._node.pubsub.wait_until_heard(takeover.ousted)
@@ -251,21 +246,20 @@ class DirectoryActor(Actor[Message]):
     # The registry.
 
     async def _change(
-        self, machine: str, rule: Callable[[Roster, str, int], Endpoint]
-    ) -> tuple[Endpoint | None, Endpoint]:
+        self, machine: str, rule: Callable[[Roster, str, rules.Moment], Endpoint]
+    ) -> Endpoint:
         """Apply a rule to the newest roster, again if another instance got there first."""
         for _ in range(SAVE_ATTEMPTS):
             roster = await self._load(machine)
-            revision = rules.next_revision(roster)
-            old, new = roster.endpoints.get(machine), rule(roster, machine, revision)
+            now = rules.next_moment(roster, self._node.stores.registry.now())
+            old, new = roster.endpoints.get(machine), rule(roster, machine, now)
             if new is old:
-                return old, new
-            registry = self._node.stores.registry
-            if await registry.save(self.user, new, read_at=roster.revision, revision=revision):
+                return new
+            if await self._node.audited.save(self.user, roster, new, revision := now.revision):
                 self._adopt(
                     Roster(revision, roster.endpoints | {machine: new}, roster.stored + (not old))
                 )
-                return old, new
+                return new
         raise StoreUnavailable("too many changes at once")
 
     async def _load(self, *also: str) -> Roster:

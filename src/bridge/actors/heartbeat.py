@@ -15,7 +15,6 @@ from bridge.actors.directory import DirectoryActor
 from bridge.logs import audit
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
-from bridge.protocol.rules import unix_ms
 from bridge.store.errors import StoreUnavailable
 
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ class Heartbeat:
     def _beat(self, directories: list[DirectoryActor], is_sighting: bool) -> None:
         node, timeout = self._node, self._node.settings.heartbeat_timeout
         connections = [each for directory in directories for each in directory.members]
-        pong_due, now = monotonic() + timeout, unix_ms()
+        pong_due, now = monotonic() + timeout, node.stores.registry.now()
         for connection in connections:
             connection.beat(pong_due)
             if is_sighting:

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any, cast
 
 from bridge import metrics
+from bridge.actors.change_audit import AuditedRegistry
 from bridge.actors.connection import ConnectionActor
 from bridge.actors.departures import Departures
 from bridge.actors.directory import DirectoryActor
@@ -46,6 +47,7 @@ class Node:
         self.ledger = Ledger(is_verbose=settings.log_level == "debug")
         self.heartbeat = Heartbeat(self)
         self.departures = Departures(self)
+        self.audited = AuditedRegistry(stores.registry)
         self.is_draining = False
         self.first_subscribed = asyncio.Event()
 
@@ -57,6 +59,7 @@ class Node:
 
         self._start_routing(delay=0)
         self.spawn(self.heartbeat.run())
+        self.spawn(self.audited.run())
         self.spawn(_measure_loop_lag())
 
     @property
@@ -135,6 +138,7 @@ class Node:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks, timeout=0.5)
+        self.audited.close()
 
     def _is_drained(self) -> bool:
         is_busy = (each.members or each.backlog() for each in self._directories.values())

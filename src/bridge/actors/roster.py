@@ -1,17 +1,17 @@
 """The directory's rules, as plain functions of a roster and its leases.
 
-A change gets the roster, a machine id and its own revision, which doubles as its time. It returns
+A change gets the roster, a machine id and its own revision and time. It returns
 the endpoint to store, or the roster's own if there is nothing to write. A hello always writes,
 because its revision becomes its connection's generation.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from bridge.protocol.frames import EndpointView, Hello
 from bridge.protocol.rest import ManagedEndpoint
-from bridge.protocol.rules import MAX_STORED_ENDPOINTS, unix_ms
+from bridge.protocol.rules import MAX_STORED_ENDPOINTS
 from bridge.store.leases import Lease, Presence
 from bridge.store.registry import Endpoint, Roster
 
@@ -32,12 +32,20 @@ class RegistryFull(Exception):
     pass
 
 
-def next_revision(roster: Roster) -> int:
-    """Follows the clock, so that generations keep growing even after a restore from a backup."""
-    return max(roster.revision + 1, unix_ms())
+class Moment(NamedTuple):
+    revision: int
+    time: int
 
 
-def greet(roster: Roster, machine: str, now: int, *, hello: Hello, limit: int) -> Endpoint:
+def next_moment(roster: Roster, clock: int) -> Moment:
+    """Revisions follow the clock, so that they keep growing even after a restore from a backup."""
+    revision = max(roster.revision + 1, clock)
+    # Changes within one millisecond get distinct times. A revision that is far ahead came from a
+    # clock that was wrong, and must not be stored as a time.
+    return Moment(revision, revision if revision - clock < 1000 else clock)
+
+
+def greet(roster: Roster, machine: str, now: Moment, *, hello: Hello, limit: int) -> Endpoint:
     reported: dict[str, Any] = asdict(hello.profile)
     reported["protocol_version"] = max(hello.protocol_versions)
     known = roster.endpoints.get(machine)
@@ -45,25 +53,25 @@ def greet(roster: Roster, machine: str, now: int, *, hello: Hello, limit: int) -
         _require_room(roster, limit)
         if roster.stored >= MAX_STORED_ENDPOINTS:
             raise RegistryFull
-        reported |= dict.fromkeys(("created_at", "updated_at", "last_seen_at"), now)
+        reported |= dict.fromkeys(("created_at", "updated_at", "last_seen_at"), now.time)
         return Endpoint(machine, alias=None, status="active", revoked_at=0, **reported)
     if known.status == "revoked":
         raise EndpointRevoked
-    return replace(_updated(known, now, **reported), last_seen_at=now)
+    return replace(_updated(known, now, **reported), last_seen_at=now.time)
 
 
-def rename(roster: Roster, machine: str, now: int, *, alias: str | None) -> Endpoint:
+def rename(roster: Roster, machine: str, now: Moment, *, alias: str | None) -> Endpoint:
     return _updated(find(roster, machine), now, alias=alias)
 
 
-def revoke(roster: Roster, machine: str, now: int) -> Endpoint:
+def revoke(roster: Roster, machine: str, now: Moment) -> Endpoint:
     known = find(roster, machine)
     if known.status == "revoked":
         return known
-    return _updated(known, now, status="revoked", revoked_at=now)
+    return _updated(known, now, status="revoked", revoked_at=now.revision)
 
 
-def restore(roster: Roster, machine: str, now: int, *, limit: int) -> Endpoint:
+def restore(roster: Roster, machine: str, now: Moment, *, limit: int) -> Endpoint:
     known = find(roster, machine)
     if known.status == "revoked":
         _require_room(roster, limit)
@@ -131,9 +139,9 @@ def _view_fields(
     )
 
 
-def _updated(endpoint: Endpoint, now: int, **changes: object) -> Endpoint:
+def _updated(endpoint: Endpoint, now: Moment, **changes: object) -> Endpoint:
     changed = replace(endpoint, **changes)
-    return endpoint if changed == endpoint else replace(changed, updated_at=now)
+    return endpoint if changed == endpoint else replace(changed, updated_at=now.time)
 
 
 def _require_room(roster: Roster, limit: int) -> None:

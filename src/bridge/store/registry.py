@@ -38,6 +38,12 @@ class Roster(Struct, frozen=True):
 class Registry(Protocol):
     """No call holds a lock beyond one statement. Each may raise `StoreUnavailable`."""
 
+    def now(self) -> int:
+        """The database's time in Unix ms, known from the last `load`. It calls nothing.
+
+        Stored times use this, so that one instance with a wrong clock cannot spoil them.
+        """
+
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
         """At least the active endpoints and those named by `also`; with `revoked`, all."""
 

@@ -6,6 +6,7 @@ as text: asyncpg would look other array types up first, in statements that a poo
 
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 
 from msgspec import Struct
 
@@ -15,17 +16,18 @@ from bridge.store.postgres import Database
 from bridge.store.registry import COLUMNS, Endpoint, Roster
 
 _DETAILS = COLUMNS[1:]
+_NOW = "(SELECT floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint)"
 
+# The outer join gives one row, with the time alone, when none of the users has an endpoint.
 _LOAD = f"""
-    SELECT d.user_id::text, d.revision, e.stored, e.machine_id::text, {", ".join(_DETAILS)}
-    FROM bridge.directories d, LATERAL (
+    SELECT {_NOW}, d.user_id::text, d.revision, e.stored, e.machine_id::text, {", ".join(_DETAILS)}
+    FROM (SELECT) one_row LEFT JOIN (bridge.directories d CROSS JOIN LATERAL (
         SELECT *, count(*) OVER () AS stored, row_number() OVER () AS position
         FROM bridge.endpoints WHERE user_id = d.user_id
-    ) e
-    WHERE d.user_id = ANY($1::text[]::uuid[])
+    ) e) ON d.user_id = ANY($1::text[]::uuid[])
         -- The first row always comes, to carry the revision and the count.
         AND (status = 'active' OR $3 OR machine_id = ANY($2::text[]::uuid[]) OR position = 1)
-    ORDER BY e.created_at
+    ORDER BY e.created_at, e.machine_id
 """
 _SAVE = f"""
     WITH changes AS (
@@ -44,7 +46,7 @@ _SAVE = f"""
     ORDER BY won.user_id
     ON CONFLICT (user_id, machine_id) DO UPDATE SET
         {", ".join(f"{c} = excluded.{c}" for c in _DETAILS if c != "last_seen_at")},
-        last_seen_at = greatest(e.last_seen_at, excluded.last_seen_at)
+        last_seen_at = greatest(least(e.last_seen_at, {_NOW}), excluded.last_seen_at)
     RETURNING user_id::text
 """
 _REVISIONS = """
@@ -76,6 +78,10 @@ class PostgresRegistry:
         self._load_active = Gathering(partial(self._load_many, revoked=False))
         self._load_all = Gathering(partial(self._load_many, revoked=True))
         self._save = Gathering(self._save_many)
+        self._clock_offset = 0.0  # From the monotonic clock to the database's, in ms.
+
+    def now(self) -> int:
+        return int(monotonic() * 1000 + self._clock_offset)
 
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
         return await (self._load_all if revoked else self._load_active)((user, also))
@@ -96,10 +102,12 @@ class PostgresRegistry:
         users = [user for user, _ in wanted]
         machines = [machine for _, also in wanted for machine in also]
         rosters: dict[str, Roster] = {}
-        for row in await self._fetch(_LOAD, users, machines, revoked):
-            if (roster := rosters.get(row[0])) is None:
-                roster = rosters[row[0]] = Roster(row[1], {}, row[2])
-            roster.endpoints[row[3]] = Endpoint(*row[3:])
+        rows = await self._fetch(_LOAD, users, machines, revoked)
+        self._clock_offset = rows[0][0] - monotonic() * 1000
+        for row in rows if rows[0][1] else ():
+            if (roster := rosters.get(row[1])) is None:
+                roster = rosters[row[1]] = Roster(row[2], {}, row[3])
+            roster.endpoints[row[4]] = Endpoint(*row[4:])
         return [rosters.get(user) or Roster(0, {}) for user in users]
 
     async def _save_many(self, changes: list[_Change]) -> list[bool]:

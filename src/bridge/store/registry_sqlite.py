@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
+from bridge.protocol.rules import unix_ms
 from bridge.store.registry import COLUMNS, Endpoint, Roster
 from bridge.store.sqlite import LocalDatabase
 
@@ -21,6 +22,9 @@ _MARK_SEEN = """
 class SqliteRegistry:
     def __init__(self, database: LocalDatabase) -> None:
         self._transaction = database.transaction
+
+    def now(self) -> int:
+        return unix_ms()
 
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
         revision = (await self.revisions([user])).get(user, 0)
