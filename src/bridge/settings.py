@@ -70,9 +70,7 @@ def _url(*schemes: str) -> Form:
         return f"{scheme.lower()}://{rest}"
 
     starts = " or ".join(f"{scheme}://" for scheme in schemes)
-    return Form(
-        "URL", f"must begin {starts}", lower_scheme, lambda u: urlsplit(u).scheme in schemes
-    )
+    return Form("URL", f"must begin {starts}", lower_scheme, lambda u: u.split("://")[0] in schemes)
 
 
 def _positive(number: float) -> bool:

@@ -2,8 +2,10 @@
 
 import subprocess
 import uuid
+from datetime import UTC, datetime, timedelta
 
 import pytest
+import trustme
 from redis import Redis as RedisClient
 
 from tests.support.deployment import COOKIE_MARKER, PUBLIC_URL, User, log_in
@@ -61,12 +63,13 @@ def assert_reports(done, verdict, fact, remedy):
     assert done.returncode == any(line.startswith("failed") for line in lines)
 
 
-def test_a_sound_deployment_passes_and_nothing_is_left_behind(check, store):
+def test_a_sound_deployment_passes_and_nothing_is_left_behind(check, store, postgres, migrated):
     store.client.config_set("maxmemory-policy", "allkeys-lru")  # Harmless without a maxmemory.
     done = check()
     assert done.returncode == 0
     assert [line.split()[0] for line in done.stdout.splitlines()] == ["ok"] * 6
-    assert all(store.client.ttl(key) != -1 for key in store.client.keys("bridge:*"))
+    assert all(-1 != store.client.ttl(key) <= 10 for key in store.client.keys("bridge:*"))
+    assert postgres.sql("SELECT count(*) FROM bridge.directories", migrated) == "0"
 
 
 def test_a_bad_setting_is_named(check):
@@ -138,8 +141,9 @@ def test_postgresql_that_cannot_be_written_fails(check, postgres, database):
         ("REPLICAOF 127.0.0.1 {unused}", "cannot be written: it is a replica", "master"),
         ("CONFIG SET maxmemory 1", "cannot be written: it is out of memory", "maxmemory"),
         ("CONFIG SET min-replicas-to-write 1", "too few replicas", "min-replicas-to-write"),
-        ("ACL SETUSER default resetchannels", "lacks a permission", "rights"),
-        ("ACL SETUSER default -hget", "login sessions may not be read", "HGET"),
+        ("ACL SETUSER default resetchannels", "may not use the bridge's channels", "rights"),
+        ("ACL SETUSER default -hget", "may not run HGET", "rights"),
+        ("ACL SETUSER default -@scripting", "may not run EVALSHA", "rights"),
         ("CONFIG SET maxmemory 1gb maxmemory-policy volatile-ttl", "drop leases", "noeviction"),
     ],
 )
@@ -162,3 +166,36 @@ def test_sessions_in_another_database_are_pointed_out(check, store):
         log_in(third, User.new())
     assert_reports(check(), "failed", "database 3 has some", "BRIDGE_SESSION_REDIS_URL")
     assert check(session_redis_url=store.url().removesuffix("0") + "3").returncode == 0
+
+
+def test_a_cookie_that_logs_nobody_in_is_not_a_session(check, store):
+    store.client.delete(*store.client.keys("monkeycode_ai_session:*"))
+    assert_reports(check(), "warning", "no login sessions", "BRIDGE_SESSION_REDIS_URL")
+
+
+@pytest.mark.parametrize(
+    ("damage", "fact"),
+    [
+        ("ALTER TABLE bridge.endpoints DROP COLUMN alias", "UndefinedColumnError"),
+        ("ALTER TABLE bridge.endpoints ADD CHECK (false)", "CheckViolationError"),
+    ],
+)
+def test_tables_on_which_the_real_statements_fail_fail(check, postgres, database, damage, fact):
+    postgres.sql(damage, database)
+    assert_reports(check(database_url=postgres.url(database)), "failed", fact, "")
+
+
+@pytest.mark.parametrize(
+    ("first_day", "last_day", "verdict", "fact"),
+    [
+        (-90, -1, "failed", "expired on"),
+        (1, 90, "failed", "not valid until"),
+        (-80, 10, "warning", "expires soon"),
+        (-10, 80, "ok", "a handshake works"),
+    ],
+)
+def test_a_certificate_must_be_valid_now(check, tmp_path, first_day, last_day, verdict, fact):
+    begins, ends = (datetime.now(UTC) + timedelta(days) for days in (first_day, last_day))
+    issued = trustme.CA().issue_cert("localhost", not_before=begins, not_after=ends)
+    issued.private_key_and_cert_chain_pem.write_to_path(pair := tmp_path / "pair.pem")
+    assert_reports(check(tls_cert=pair, tls_key=pair), verdict, fact, "")

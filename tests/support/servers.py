@@ -195,3 +195,40 @@ class Redis(Server):
 
     def url(self, port=None):
         return f"redis://:{PASSWORD}@127.0.0.1:{port or self.port}/0"
+
+
+class Sentinel(Server):
+    def __init__(self, master):
+        super().__init__()
+        self.client = redis.Redis("127.0.0.1", self.port, password=f"{PASSWORD}-s")
+        (self.folder / "sentinel.conf").write_text(f"""
+            bind 127.0.0.1
+            port {self.port}
+            requirepass {PASSWORD}-s
+            sentinel monitor main 127.0.0.1 {master.port} 1
+            sentinel auth-pass main {PASSWORD}
+            sentinel down-after-milliseconds main 2000
+        """)
+
+    def command(self):
+        return [program("redis-server", "valkey-server"), "sentinel.conf", "--sentinel"]
+
+
+class PgBouncer(Server):
+    def __init__(self, postgres, pool_size=3):
+        super().__init__(unprivileged=True)
+        (self.folder / "users").write_text(f'"bridge" "{PASSWORD}"\n')
+        settings = [
+            *("[databases]", f"* = host=127.0.0.1 port={postgres.port}"),
+            *("[pgbouncer]", "listen_addr = 127.0.0.1", f"listen_port = {self.port}"),
+            *("auth_type = md5", "auth_file = users", "unix_socket_dir ="),
+            *(
+                "pool_mode = transaction",
+                f"default_pool_size = {pool_size}",
+                "server_round_robin = 1",
+            ),
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(settings))
+
+    def command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]

@@ -3,7 +3,10 @@
 import argparse
 import os
 import socket
+import ssl
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 
 from bridge.cli import EXIT_FAILURE
@@ -11,6 +14,7 @@ from bridge.cli.server_options import ALL_SETTINGS, add_settings, one_line_error
 from bridge.settings import BadSetting, Settings, variable
 
 FEW_CONNECTIONS = 4096
+EXPIRES_SOON = timedelta(days=14)
 
 Finding = tuple[str, str, str]  # A verdict, the fact, and any remedy.
 
@@ -61,19 +65,50 @@ def _addresses(settings: Settings) -> Iterator[Finding]:
 
 
 def _transport(settings: Settings) -> Finding:
-    from bridge.http.instance import load_tls
-
-    try:
-        if load_tls(settings):
-            return "ok", "TLS: the certificate and its key load", ""
-    except BadSetting as error:
-        return "failed", f"TLS: {error}", "Name a matching pair that this user can read."
+    if settings.tls_cert:
+        return _certificate(settings)
     if settings.trusted_proxies:
         return "ok", "TLS: left to the trusted proxies", ""
     remedy = "Set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES."
     if settings.allow_insecure_loopback:
         return "warning", "TLS: none, so only this machine can connect", remedy
     return "failed", "TLS: none, so every client would be refused", remedy
+
+
+def _certificate(settings: Settings) -> Finding:
+    from bridge.http.tls import load_tls, validity
+
+    try:
+        context, (begins, ends) = load_tls(settings), validity(settings)
+        assert context
+        _shake_hands(context)
+    except BadSetting as error:
+        return "failed", f"TLS: {error}", "Name a matching pair that this user can read."
+    except ssl.SSLError as error:
+        remedy = "Use a certificate with an RSA or ECDSA key of a usual size."
+        return "failed", f"TLS: a handshake fails: {error.reason}", remedy
+    now, end = datetime.now(UTC), f"{ends:%Y-%m-%d %H:%M} UTC"
+    if now < begins:
+        fact = f"TLS: the certificate is not valid until {begins:%Y-%m-%d %H:%M} UTC"
+        return "failed", fact, "Check this machine's clock, or use a certificate that is valid now."
+    if now > ends:
+        return "failed", f"TLS: the certificate expired on {end}", "Renew it."
+    if ends - now < EXPIRES_SOON:
+        return "warning", f"TLS: the certificate expires soon, on {end}", "Renew it."
+    return "ok", f"TLS: a handshake works, and the certificate is valid until {end}", ""
+
+
+def _shake_hands(context: ssl.SSLContext) -> None:
+    """A handshake in memory. Which authorities the real clients trust cannot be known here."""
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = trusting.wrap_bio(to_client, to_server)
+    server = context.wrap_bio(to_server, to_client, server_side=True)
+    for side in (client, server) * 3:
+        with suppress(ssl.SSLWantReadError):
+            side.do_handshake()
+    client.do_handshake()
 
 
 def _files(settings: Settings) -> Finding:

@@ -1,13 +1,16 @@
-"""What `bridge check` asks of the stores. It writes only one Redis key, which soon expires."""
+"""What `bridge check` asks of the stores. It runs the code that `bridge serve` runs.
+
+Its PostgreSQL transaction is rolled back, and its Redis keys belong to no real user and expire.
+"""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator
 from contextlib import closing
 from time import monotonic
 from typing import Any, Literal, NamedTuple
+from uuid import uuid4
 
-from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError
+import asyncpg
 
 from bridge.settings import Settings
 from bridge.store import postgres
@@ -15,21 +18,30 @@ from bridge.store.bus_redis import RedisBus
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable
 from bridge.store.leases_redis import RedisLeases
 from bridge.store.migrations import pending_migrations
+from bridge.store.postgres_server import NAME, TIMEOUT, Connection, PostgresServer
+from bridge.store.production import own_redis, session_redis
 from bridge.store.redis_keys import Keys
-from bridge.store.redis_link import TIMEOUT, RedisLink, Refusal
-from bridge.store.redis_server import RedisServer
+from bridge.store.redis_link import RedisLink, Refusal
+from bridge.store.registry import Endpoint
+from bridge.store.registry_postgres import PostgresRegistry
 from bridge.store.sessions_redis import LOOKUP_PREFIX, RedisSessions
+from bridge.store.usage_redis import RedisUsage
 
 SEARCH_SECONDS = 5.0
 
-_NOBODY = "00000000-0000-0000-0000-000000000000"
-_LACKS_A_RIGHT = """
-    SELECT bool_or(NOT has_table_privilege(name, needed))
-    FROM unnest(ARRAY['bridge.directories', 'bridge.endpoints']) name,
-         unnest(ARRAY['SELECT', 'INSERT', 'UPDATE']) needed"""
-_MAY_MIGRATE = """
-    SELECT coalesce(has_schema_privilege(to_regnamespace('bridge')::oid, 'CREATE'),
-                    has_database_privilege(current_database(), 'CREATE'))"""
+_LEASE_TTL = 10.0
+# The remedy for a failure whose reason holds these words.
+_REMEDIES = {
+    "read-only": "Name the primary, and turn default_transaction_read_only off.",
+    "holds a lock": "Find that session in pg_locks, or wait for it to finish.",
+    "is a replica": "Name the master, or its sentinels with redis+sentinel://.",
+    "out of memory": "Raise maxmemory, or give the bridge a Redis of its own.",
+    "save to disk": "Mend its disk, or turn persistence off.",
+    "too few replicas": "Bring the replicas back, or lower min-replicas-to-write.",
+    "Cluster": "Use a single Redis, or one under Sentinel.",
+    "service name": "Use a name that SENTINEL MASTERS lists.",
+    "this user": "Grant the rights that docs/configuration.md lists.",
+}
 
 
 class Finding(NamedTuple):
@@ -40,7 +52,9 @@ class Finding(NamedTuple):
 
 async def check_stores(settings: Settings) -> list[Finding]:
     checks = _postgres(settings), _redis(settings), _sessions(settings)
-    return [each for found in await asyncio.gather(*map(_run, checks)) for each in found]
+    findings = [each for found in await asyncio.gather(*map(_run, checks)) for each in found]
+    # When one Redis serves both purposes, both checks may fail for the same reason.
+    return list(dict.fromkeys(findings))
 
 
 async def _run(check: AsyncIterator[Finding]) -> list[Finding]:
@@ -48,68 +62,83 @@ async def _run(check: AsyncIterator[Finding]) -> list[Finding]:
     try:
         async for finding in check:
             findings.append(finding)
-    except StoreMisconfigured as failure:
-        remedy = "Correct that URL, or the server's users and rights to match it."
-        findings.append(Finding("failed", str(failure), remedy))
     except StoreUnavailable as failure:
-        remedy = "See that the server runs, and that the URL's scheme, host and port lead to it."
-        findings.append(Finding("failed", str(failure), remedy))
+        findings.append(Finding("failed", str(failure), _remedy(failure)))
     return findings
+
+
+def _remedy(failure: StoreUnavailable) -> str:
+    for words, remedy in _REMEDIES.items():
+        if words in str(failure):
+            return remedy
+    if isinstance(failure, StoreMisconfigured):
+        return "Correct that URL, or the server's settings to match it."
+    return "See that the server runs, and that the URL's scheme, host and port lead to it."
 
 
 # PostgreSQL.
 
 
+class _OneConnection(postgres.Database):
+    """Runs the registry's statements in the transaction of the check."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def fetch(self, statement: str, *arguments: object) -> list[Any]:
+        return await self._connection.fetch(statement, *arguments)
+
+
 async def _postgres(settings: Settings) -> AsyncIterator[Finding]:
-    name = postgres.NAME
-    async with postgres.connect(settings.database_url) as connection:
-        if await connection.fetchval("SHOW transaction_read_only") == "on":
-            remedy = "Name the primary, and turn default_transaction_read_only off."
-            yield Finding("failed", f"{name}: the server is read-only", remedy)
-            return
+    async with postgres.transaction(PostgresServer(settings.database_url)) as connection:
         version = await postgres.schema_version(connection)
-        schema = f"{name}: the schema is at version {version}"
+        schema = f"{NAME}: the schema is at version {version}"
         try:
-            pending = pending_migrations(version)
+            pending_migrations(version)
         except StoreMisconfigured:
             remedy = "Upgrade the bridge to the release that migrated this database."
             yield Finding("failed", f"{schema}, newer than this bridge knows", remedy)
             return
-        if pending and await connection.fetchval(_MAY_MIGRATE):
-            remedy = "Run `bridge migrate`, or let `bridge serve` do that when it starts."
-            yield Finding("warning", f"{schema}, and {pending[-1][0]} is needed", remedy)
-        elif pending:
+        try:
+            applied = await postgres.apply_migrations(connection, TIMEOUT)
+        except asyncpg.InsufficientPrivilegeError:
             remedy = "GRANT CREATE on the database, or run `bridge migrate` as its owner."
             yield Finding("failed", f"{schema}, and this user may not migrate it", remedy)
-        elif await connection.fetchval(_LACKS_A_RIGHT):
+            return
+        try:
+            await _use_registry(PostgresRegistry(_OneConnection(connection)))
+        except asyncpg.InsufficientPrivilegeError:
             remedy = "GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA bridge to this user."
-            yield Finding("failed", f"{name}: this user may not read and write the tables", remedy)
+            yield Finding("failed", f"{NAME}: this user may not read and write the tables", remedy)
+            return
+        if applied:
+            remedy = "Run `bridge migrate`, or let `bridge serve` do that when it starts."
+            yield Finding("warning", f"{schema}, and {applied[-1]} is needed", remedy)
         else:
-            yield Finding("ok", f"{schema}, the current one")
+            yield Finding("ok", f"{schema}, the current one; reads and writes work")
+
+
+async def _use_registry(registry: PostgresRegistry) -> None:
+    user, machine = str(uuid4()), str(uuid4())
+    endpoint = Endpoint(machine, "check", "linux", "1", "x64", "1", 1, None, "active", 1, 1, 0, 1)
+    await registry.save(user, endpoint, read_at=0, revision=1)
+    await registry.mark_seen([(user, machine, 2)])
+    await registry.revisions([user])
+    if machine not in (await registry.load(user)).endpoints:
+        raise StoreMisconfigured(f"{NAME}: this user cannot read a row that it has written")
 
 
 # Our Redis.
 
 
 async def _redis(settings: Settings) -> AsyncIterator[Finding]:
-    server = RedisServer(settings.redis_url, "BRIDGE_REDIS_URL", "redis")
-    keys, instance = Keys(settings.redis_prefix), f"check-{secrets.token_hex(8)}"
-    with closing(RedisLink(server)) as link:
-        await link.call("PING")
-        info = await _info(link)
+    with closing(RedisLink(own_redis(settings))) as link:
+        name, info = link.server.name, await _info(link)
         if info.get("cluster_enabled") == "1":
-            remedy = "Use a single Redis, or one under Sentinel."
-            yield Finding("failed", f"{server.name}: Redis Cluster is not supported", remedy)
-            return
-        (reply,) = await link.pipeline([("SET", keys.canary(instance), 1, "PX", 1000)])
-        if isinstance(reply, Refusal):
-            why, remedy = _why_unwritable(reply, keys)
-            yield Finding("failed", f"{server.name}: cannot be written: {why}", remedy)
-        else:
-            await RedisLeases(link, keys, settings.lease_ttl).read(_NOBODY)
-            await _hear_ourselves(link, keys, instance)
-            yield Finding("ok", f"{server.name}: writes, scripts and Pub/Sub work")
-        yield _eviction(server.name, info)
+            raise StoreMisconfigured(f"{name}: Redis Cluster is not supported")
+        for finding in await _run(_use_redis(link, Keys(settings.redis_prefix))):
+            yield finding
+        yield _eviction(name, info)
 
 
 async def _info(link: RedisLink) -> dict[str, str]:
@@ -119,31 +148,29 @@ async def _info(link: RedisLink) -> dict[str, str]:
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
-def _why_unwritable(refusal: Refusal, keys: Keys) -> tuple[str, str]:
-    match refusal:
-        case ReadOnlyError():
-            return "it is a replica", "Name the master, or its sentinels with redis+sentinel://."
-        case OutOfMemoryError():
-            return "it is out of memory", "Raise maxmemory, or give the bridge a Redis of its own."
-        case NoPermissionError():
-            return "its ACL forbids it", f"Allow this user ~{keys.prefix}:* and &{keys.prefix}:*."
-        case _ if str(refusal).startswith("MISCONF"):
-            return "it cannot save to disk", "Mend its disk, or turn persistence off."
-        case _ if str(refusal).startswith("NOREPLICAS"):
-            return "too few replicas", "Bring the replicas back, or lower min-replicas-to-write."
-    return "it refused a SET", "Redis's own log should say why."
-
-
-async def _hear_ourselves(link: RedisLink, keys: Keys, instance: str) -> None:
-    bus = RedisBus(link, keys)
+async def _use_redis(link: RedisLink, keys: Keys) -> AsyncIterator[Finding]:
+    user, machine, instance = str(uuid4()), str(uuid4()), f"check-{uuid4().hex}"
+    bus, leases = RedisBus(link, keys), RedisLeases(link, keys, _LEASE_TTL)
     subscription = await bus.subscribe(instance)
     try:
-        await link.call("PUBLISH", keys.channel(instance), "check")
-        await asyncio.wait_for(subscription.receive(), TIMEOUT)
+        await subscription.verify()
+        link.accepted(await bus.publish({instance: b"check"}))
+        await leases.claim(user, machine, 1, instance)
+        await leases.renew({user: [1]}, instance)
+        await leases.read(user)
+        await leases.release([(user, machine, 1)])
+        # The refund makes the script delete a bucket, which takes one more command.
+        await RedisUsage(link, keys).settle(user, {"spent": 1, "refunded": -5}, 0)
+        # Redis may hold the scripts today, but they must be loaded again after it restarts.
+        await link.call("SCRIPT", "LOAD", "return 0")
+        async with asyncio.timeout(TIMEOUT):
+            await subscription.receive()  # What was published above.
+            await subscription.receive()  # What the lease script published.
     except TimeoutError:
         raise StoreUnavailable(f"{link.server.name}: a published message never arrived") from None
     finally:
         await subscription.close()
+    yield Finding("ok", f"{link.server.name}: writes, scripts and Pub/Sub work")
 
 
 def _eviction(name: str, info: dict[str, str]) -> Finding:
@@ -161,15 +188,8 @@ def _eviction(name: str, info: dict[str, str]) -> Finding:
 
 
 async def _sessions(settings: Settings) -> AsyncIterator[Finding]:
-    setting = "BRIDGE_SESSION_REDIS_URL" if settings.session_redis_url else "BRIDGE_REDIS_URL"
-    url = settings.session_redis_url or settings.redis_url
-    with closing(RedisLink(RedisServer(url, setting, "sessions"))) as link:
-        try:
-            await link.call("PING")
-        except StoreUnavailable:
-            if settings.session_redis_url:
-                raise
-            return  # The same server, whose failure is reported already.
+    with closing(RedisLink(session_redis(settings))) as link:
+        await RedisSessions(link).verify()
         yield await _find_sessions(link)
 
 
@@ -177,18 +197,11 @@ async def _find_sessions(link: RedisLink) -> Finding:
     name, deadline = link.server.name, monotonic() + SEARCH_SECONDS
     remedy = "Set BRIDGE_SESSION_REDIS_URL to the Redis and database of MonkeyCode's backend."
     try:
-        cookie = await _any_cookie(link, deadline)
-    except (Refusal, TimeoutError):
-        cookie = None
-        absence = "could not search all keys for login sessions"
-    else:
+        if await _has_a_session(link, deadline):
+            return Finding("ok", f"{name}: MonkeyCode's login sessions are here")
         absence = "no login sessions in this database"
-
-    if not await RedisSessions(link).users([cookie or _NOBODY]):
-        remedy = f"Allow this user GET on {LOOKUP_PREFIX}* and HGET on monkeycode_ai_session:*."
-        return Finding("failed", f"{name}: login sessions may not be read", remedy)
-    if cookie:
-        return Finding("ok", f"{name}: MonkeyCode's login sessions are here")
+    except (Refusal, TimeoutError):
+        absence = "could not search all keys for login sessions"
     if other := await _database_with_sessions(link, deadline):
         return Finding("failed", f"{name}: {absence}, but database {other} has some", remedy)
     return Finding("warning", f"{name}: {absence}", f"{remedy} Or has nobody logged in yet?")
@@ -199,15 +212,18 @@ async def _database_with_sessions(link: RedisLink, deadline: float) -> str | Non
         if (number := field.removeprefix("db")).isdigit():
             try:
                 await link.call("SELECT", number)
-                if await _any_cookie(link, deadline):
+                if await _has_a_session(link, deadline):
                     return number
             except (StoreUnavailable, Refusal, TimeoutError):
                 break
     return None
 
 
-async def _any_cookie(link: RedisLink, deadline: float) -> str | None:
-    """Raises `Refusal` if SCAN is not allowed, and `TimeoutError` if the keys are too many."""
+async def _has_a_session(link: RedisLink, deadline: float) -> bool:
+    """Whether some cookie in this database would log a user in.
+
+    Raises `Refusal` if SCAN is not allowed, and `TimeoutError` if the keys are too many.
+    """
     cursor: Any = 0
     while monotonic() < deadline:
         scan = "SCAN", cursor, "MATCH", f"{LOOKUP_PREFIX}*", "COUNT", 2000
@@ -215,8 +231,9 @@ async def _any_cookie(link: RedisLink, deadline: float) -> str | None:
         if isinstance(reply, Refusal):
             raise reply
         cursor, found = reply
-        if found:
-            return str(found[0].decode("latin-1").removeprefix(LOOKUP_PREFIX))
+        cookies = [key.decode("latin-1").removeprefix(LOOKUP_PREFIX) for key in found]
+        if cookies and any((await RedisSessions(link).users(cookies)).values()):
+            return True
         if cursor == b"0":
-            return None
+            return False
     raise TimeoutError

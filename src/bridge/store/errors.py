@@ -1,7 +1,18 @@
 """How a store fails. The texts are ours: a driver's may quote a payload, cookie or password."""
 
-import os
-import ssl
+from collections.abc import Sequence
+from time import monotonic
+
+from bridge.logs import log
+from bridge.network_errors import describe_network_error, untrusted_certificate
+
+LOG_INTERVAL = 10.0
+LOGIN_REFUSED = (
+    "the user or password was refused or is missing "
+    "(percent-encode special characters in a password, such as % as %25)"
+)
+
+_logged_at: dict[str, float] = {}
 
 
 class StoreUnavailable(Exception):
@@ -14,15 +25,22 @@ class StoreMisconfigured(StoreUnavailable):
 
 def network_failure(store: str, error: BaseException) -> StoreUnavailable:
     """Describe a failure by the operating system's or TLS's reason, or else by its type."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            return StoreMisconfigured(f"{store}: certificate not trusted: {cause.verify_message}")
-        if isinstance(cause, TimeoutError):
-            return StoreUnavailable(f"{store}: no answer in time")
-        if isinstance(cause, OSError) and cause.errno:
-            from_system = cause.errno > 0 and not isinstance(cause, ssl.SSLError)
-            reason = os.strerror(cause.errno) if from_system else cause.strerror
-            return StoreUnavailable(f"{store}: {reason}")
-        cause = cause.__cause__ or cause.__context__
-    return StoreUnavailable(f"{store}: {type(error).__name__}")
+    kind = StoreMisconfigured if untrusted_certificate(error) else StoreUnavailable
+    return kind(f"{store}: {describe_network_error(error) or type(error).__name__}")
+
+
+def all_failed(store: str, failures: Sequence[StoreUnavailable]) -> StoreUnavailable:
+    """One failure for a URL's several hosts. Waiting may help if it may help with any of them."""
+    is_final = all(isinstance(failure, StoreMisconfigured) for failure in failures)
+    reasons = "; ".join(sorted(map(str, failures)))
+    return (StoreMisconfigured if is_final else StoreUnavailable)(f"{store}: {reasons}")
+
+
+def log_failure(failure: StoreUnavailable) -> None:
+    """Log each distinct reason at most once in `LOG_INTERVAL`."""
+    reason, now = str(failure), monotonic()
+    for old in [old for old, at in _logged_at.items() if now - at >= LOG_INTERVAL]:
+        del _logged_at[old]
+    if reason not in _logged_at:
+        _logged_at[reason] = now
+        log.warning("store.failed", reason=reason)

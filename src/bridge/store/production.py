@@ -1,7 +1,7 @@
 """Opening the stores of `bridge serve`, and waiting for one that is still starting."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing
 from typing import TypeVar
 
 import tenacity
@@ -22,29 +22,35 @@ from bridge.store.usage_redis import RedisUsage
 T = TypeVar("T")
 
 
-def redis_servers(settings: Settings) -> tuple[RedisServer, RedisServer]:
-    """Our Redis and MonkeyCode's, which may be the same one."""
-    own = settings.redis_url, "BRIDGE_REDIS_URL"
-    theirs = (settings.session_redis_url, "BRIDGE_SESSION_REDIS_URL")
-    return RedisServer(*own, "redis"), RedisServer(*(theirs if theirs[0] else own), "sessions")
+def own_redis(settings: Settings) -> RedisServer:
+    return RedisServer(settings.redis_url, "BRIDGE_REDIS_URL", "redis")
+
+
+def session_redis(settings: Settings) -> RedisServer:
+    """MonkeyCode's Redis, which is ours too unless it has a setting of its own."""
+    if settings.session_redis_url:
+        return RedisServer(settings.session_redis_url, "BRIDGE_SESSION_REDIS_URL", "sessions")
+    return RedisServer(settings.redis_url, "BRIDGE_REDIS_URL", "sessions")
 
 
 @asynccontextmanager
 async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
-    own, theirs = map(RedisLink, redis_servers(settings))
-    keys = Keys(settings.redis_prefix)
+    own, theirs = RedisLink(own_redis(settings)), RedisLink(session_redis(settings))
+    keys, sessions = Keys(settings.redis_prefix), RedisSessions(theirs)
     with closing(own), closing(theirs):
         await migrate(settings)
-        await _once_started(lambda: own.call("PING"))
-        await _once_started(lambda: theirs.call("PING"))
+        # Not PING, which would need a right that the bridge has no other use for.
+        await _once_started(lambda: own.call("GET", keys.canary("")))
+        await _once_started(sessions.verify)
         database = await _once_started(lambda: postgres.Database.open(settings.database_url))
-        with closing(database):
+        own.server.logs_failures = theirs.server.logs_failures = True
+        async with aclosing(database):
             yield Stores(
                 PostgresRegistry(database),
                 RedisLeases(own, keys, settings.lease_ttl),
                 RedisBus(own, keys),
                 RedisUsage(own, keys),
-                RedisSessions(theirs),
+                sessions,
             )
 
 

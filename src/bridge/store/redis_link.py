@@ -62,7 +62,8 @@ class RedisLink:
         # Redis forgets its scripts on a restart. These calls did not run, so they may be repeated.
         if not_run := [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
             again = [("EVALSHA", script.sha, 1, *calls[n]) for n in not_run]
-            _, *late = await self.pipeline([("SCRIPT", "LOAD", script.source), *again])
+            loaded, *late = await self.pipeline([("SCRIPT", "LOAD", script.source), *again])
+            self.accepted([loaded])
             for n, reply in zip(not_run, late, strict=True):
                 replies[n] = reply
         return self.accepted(replies)
@@ -77,7 +78,7 @@ class RedisLink:
         """The replies, unless one is a refusal."""
         for reply in replies:
             if isinstance(reply, Refusal):
-                raise self.server.explain(reply)
+                raise self.server.describe(reply)
         return replies
 
     def _fail(self, failure: StoreUnavailable) -> None:
@@ -120,6 +121,10 @@ class RedisLink:
                 replies.append(await connection.read_response())
             except Refusal as refusal:
                 replies.append(refusal.with_traceback(None))
+                # Reported here, because not every caller turns a refusal into an exception.
+                if not isinstance(refusal, NoScriptError):
+                    self.server.explain(refusal)
+            self.server.has_answered = True
             waiter, expected, queued_at = self._waiting[0]
             if len(replies) == expected:
                 self._waiting.popleft()

@@ -9,6 +9,8 @@ from bridge.store.redis_link import RedisLink, Refusal
 
 LOOKUP_PREFIX = f"lookup:{SESSION_COOKIE}:"
 
+_NOBODY = "00000000-0000-0000-0000-000000000000"
+
 
 class _Session(msgspec.Struct, gc=False):
     is_blocked: bool | None = None
@@ -20,6 +22,11 @@ _decode_session = msgspec.json.Decoder(_Session).decode
 class RedisSessions:
     def __init__(self, link: RedisLink) -> None:
         self._link = link
+
+    async def verify(self) -> None:
+        """Raise `StoreUnavailable` unless both commands that read a session work."""
+        commands = ("GET", LOOKUP_PREFIX + _NOBODY), ("HGET", f"{SESSION_COOKIE}:{_NOBODY}", "")
+        self._link.accepted(await self._link.pipeline(commands))
 
     async def users(self, cookies: Sequence[str]) -> dict[str, str | None]:
         users: dict[str, str | None] = {}
