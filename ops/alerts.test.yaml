@@ -199,6 +199,22 @@ tests:
               summary: Over 1% of messages fail on a, through no fault of the endpoints
               runbook: docs/runbook.md#bridgemessagesfailing
 
+  - name: a certificate near its end, but not a renewed one or an instance without TLS
+    interval: 1m
+    input_series: # The test's clock starts at 0, so 605400 is 7 days and 10 minutes ahead.
+      - {series: 'bridge_tls_certificate_expiry_timestamp_seconds{instance="a"}', values: 605400x30}
+      - {series: 'bridge_tls_certificate_expiry_timestamp_seconds{instance="b"}', values: 605400x15 7776000x15}
+      - {series: 'bridge_tls_certificate_expiry_timestamp_seconds{instance="c"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: BridgeCertificateExpiring, eval_time: 15m}
+      - alertname: BridgeCertificateExpiring
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: The certificate that a serves has less than 7 days left
+              runbook: docs/runbook.md#bridgecertificateexpiring
+
   - name: a stalled log reader
     interval: 1m
     input_series:

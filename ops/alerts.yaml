@@ -99,6 +99,15 @@ groups:
           summary: "Over 1% of messages fail on {{ $labels.instance }}, through no fault of the endpoints"
           runbook: docs/runbook.md#bridgemessagesfailing
 
+      # The metric is 0 on an instance that leaves TLS to a proxy.
+      - alert: BridgeCertificateExpiring
+        expr: (bridge_tls_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate that {{ $labels.instance }} serves has less than 7 days left"
+          runbook: docs/runbook.md#bridgecertificateexpiring
+
       - alert: BridgeLogsDropped
         expr: increase(bridge_log_records_dropped_total[10m]) > 0
         labels: {severity: warning}

@@ -1,4 +1,4 @@
-"""The operations page, in real Chromium."""
+"""The operations page, and CORS, in real Chromium."""
 
 import re
 
@@ -7,7 +7,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.operations.scenes import PATIENT, frozen_phone
 from tests.support.servers import program
-from tests.support.wire import PATIENCE, Endpoint, eventually, new_id
+from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -72,3 +72,24 @@ async def test_the_charts_follow_traffic_and_a_dead_instance_is_not_shown_as_wel
 
     deployment.a.kill()
     await expect(page.locator("#state")).to_contain_text("not answering")
+
+
+async def test_a_browser_lets_only_an_allowed_origin_use_the_api(shared, private, page):
+    # Any page will do, and one server under two names is two origins.
+    allowed = shared(**PATIENT).a.url
+    deployment = private(count=1, allowed_origins=allowed)
+    user = deployment.login()
+    phone = await Endpoint.join(deployment.a, user)
+    cookie = {"name": "monkeycode_ai_session", "value": user.cookie, "url": deployment.a.url}
+    await page.context.add_cookies([cookie])
+    rename = """url => fetch(url, {
+        method: "PATCH", credentials: "include", body: '{"alias": "Mine"}',
+        headers: {"Content-Type": "application/json"},
+    }).then(response => response.json()).then(body => body.code, error => error.name)"""
+    url = f"{deployment.a.url}{API}"
+
+    await page.goto(f"{allowed}/healthz")
+    assert await page.evaluate(rename, f"{url}/{phone.id}") == 0
+    assert await page.evaluate(rename, f"{url}/{new_id()}") == 10002
+    await page.goto(f"{allowed.replace('127.0.0.1', 'localhost')}/healthz")
+    assert await page.evaluate(rename, f"{url}/{phone.id}") == "TypeError"

@@ -1,12 +1,21 @@
 """The management API."""
 
+import gzip
 from unittest.mock import ANY
 
 import pytest
 
-from tests.support.wire import API, PROFILE, Endpoint, eventually, http, listed, new_id, pair, rest
+from tests.support.wire import PROFILE, Endpoint, eventually, http, listed, new_id, pair, rest
 
 CALLS = [("GET", ""), ("PATCH", ""), ("POST", "/revoke"), ("POST", "/restore")]
+NEED_INVISIBLE_CHARACTERS = [
+    "👩\u200d💻 ❤\ufe0f",
+    "🏴\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f",
+    "لپ\u200cتاپ",
+    "\u200fמחשב (2)\u200f",
+    "\u2068Dana\u2069’s phone",
+    "അവന്\u200d",
+]
 
 
 def failure(response):
@@ -49,6 +58,9 @@ async def test_an_alias_is_trimmed_and_null_or_blank_clears_it(deployment):
         (f" {'🐒' * 128} ", "🐒" * 128),
         (" \u3000 ", None),
         ("<b>'%s\"", "<b>'%s\""),
+        ("\u200b\u200d \ufeff\u2060\u00ad\u200f", None),
+        *((text, text) for text in NEED_INVISIBLE_CHARACTERS),
+        ("\u3164\u2800\ufe0f\U000e0041" * 40, None),
     ]:
         response = await rest(deployment.b, user, "PATCH", f"/{desktop.id}", json={"alias": given})
         view = response.json()["data"]
@@ -79,6 +91,53 @@ async def test_a_bad_body_is_refused_and_changes_nothing(deployment):
     assert (await listed(deployment.a, user))[desktop.id]["updated_at"] == before[desktop.id][
         "updated_at"
     ]
+
+
+async def test_a_byte_order_mark_and_any_content_type_are_accepted(cluster):
+    user = cluster.login()
+    desktop = await Endpoint.join(cluster.a, user)
+    for kind in "application/json; charset=utf-8", "application/x-www-form-urlencoded":
+        body = f'{{\r\n  "alias": "办公 {kind}"\r\n}}\r\n'.encode("utf-8-sig")
+        options = {"content": body, "headers": {"Content-Type": kind}}
+        response = await rest(cluster.a, user, "PATCH", f"/{desktop.id}", **options)
+        assert response.json()["data"]["alias"] == f"办公 {kind}"
+
+
+async def test_a_refused_body_names_its_cause(cluster):
+    user, text = cluster.login(), '{"alias": "办公"}'
+
+    async def message(body, **headers):
+        path = f"/{new_id()}"
+        response = await rest(cluster.a, user, "PATCH", path, content=body, headers=headers)
+        assert failure(response) == (400, 400)
+        return response.json()["message"]
+
+    for body, cause in [
+        *((text.encode(name), "UTF-16") for name in ("utf-16", "utf-16-le", "utf-16-be")),
+        (text.encode("utf-32"), "UTF-32"),
+        (text.encode("gbk"), "not valid UTF-8"),
+        (b"", "empty"),
+        (b"{alias: x}", "not valid JSON at line 1, column 2"),
+        (b'{"name": "x"}', "the field alias"),
+        (b'{"alias": 5}', "a string or null"),
+        (b'{"alias": "\\ud83d"}', "lone surrogate"),
+        (b'{"alias": "%b"}' % (b"x" * 129), "at most 128"),
+        *(
+            (b'{"alias": "a\\u%04xb"}' % code, "control characters")
+            for code in (0, 7, 9, 10, 13, 0x1B, 0x7F, 0x85, 0x9B, 0x2028)
+        ),
+    ]:
+        assert cause in await message(body), body
+    compressed = gzip.compress(text.encode())
+    assert "compressed" in await message(compressed, **{"Content-Encoding": "gzip"})
+
+
+async def test_the_revoke_notice_says_how_to_end_a_login(cluster):
+    user = cluster.login()
+    desktop = await Endpoint.join(cluster.a, user)
+    notice = (await rest(cluster.a, user, "POST", f"/{desktop.id}/revoke")).json()["data"]["notice"]
+    for words in "login, which stays valid", "log out", "password reset e-mail", "ends no login":
+        assert words in notice
 
 
 @pytest.mark.parametrize(("method", "action"), CALLS)
@@ -117,17 +176,6 @@ async def test_other_methods_and_paths_keep_the_shape(deployment):
     assert failure(await rest(deployment.a, user, "DELETE", f"/{new_id()}")) == (405, 405)
     for path in "/", "/metrics", "/actors", "/schema", "/schema/openapi.json", "/schema/swagger":
         assert failure(await http(deployment.a, "GET", path)) == (404, 10002)
-
-
-async def test_the_openapi_document_describes_the_five_calls(deployment):
-    document = (await http(deployment.a, "GET", f"{API}/openapi.json")).json()
-    calls = {op["operationId"]: op for path in document["paths"].values() for op in path.values()}
-    assert calls.keys() == {"list", "show", "rename", "revoke", "restore"}
-    assert (
-        "alias"
-        in calls["rename"]["requestBody"]["content"]["application/json"]["schema"]["required"]
-    )
-    assert {"200", "404", "409", "503"} <= calls["restore"]["responses"].keys()
 
 
 async def test_the_time_of_leaving_is_stored(cluster):

@@ -44,7 +44,7 @@ async def test_the_cookie_is_read_as_monkeycode_reads_it(cluster, cookie, expect
     assert await status(cluster.a, headers=headers) == expected
 
 
-async def test_either_half_of_a_logout_or_a_block_ends_a_session(cluster):
+async def test_half_a_logout_or_a_session_stored_as_blocked_is_refused(cluster):
     redis, first, second = cluster.sessions.client, cluster.login(), cluster.login()
     redis.delete(f"lookup:monkeycode_ai_session:{first.cookie}")
     redis.hdel(f"monkeycode_ai_session:{second.id}", second.cookie)
@@ -126,6 +126,15 @@ async def test_the_development_switch_does_not_cover_clients_of_a_local_proxy(pr
     assert await status(deployment.a, user, headers={"X-Forwarded-For": "::1, 192.0.2.1"}) == 403
 
 
+async def test_a_forwarded_address_may_carry_a_port(private):
+    deployment = private(count=1, trusted_proxies="127.0.0.1")
+    for address in "192.0.2.1:4711", "[2001:db8::1]:4711", "2001:db8::2":
+        assert await status(deployment.a, headers={"X-Forwarded-For": address}) == 403
+    await eventually(lambda: len(deployment.records("endpoint.authentication_failed")) == 3)
+    clients = [record["client"] for record in deployment.records("endpoint.authentication_failed")]
+    assert clients == ["192.0.2.1", "2001:db8::1", "2001:db8::2"]
+
+
 async def test_no_extension_is_negotiated(deployment):
     socket = await open_socket(deployment.a, deployment.login(), compression="deflate")
     assert "permessage-deflate" in socket.request.headers["Sec-WebSocket-Extensions"]
@@ -136,6 +145,8 @@ async def test_no_extension_is_negotiated(deployment):
     ("headers", "expected"),
     [
         ({"Connection": "keep-alive, Upgrade", "Upgrade": "WebSocket"}, 101),
+        ({"connection": "keep-alive"}, 101),
+        ({"Upgrade": "h2c, websocket"}, 101),
         ({"X_Padding": "x" * 20_000}, 101),
         ({"X_Padding": "x" * 40_000}, 431),
         ({"Sec_WebSocket_Version": "8"}, 400),
@@ -143,7 +154,7 @@ async def test_no_extension_is_negotiated(deployment):
         ({"Upgrade": "h2c"}, 400),
         ({"Bad Name": "x"}, 400),
     ],
-    ids=["list", "long", "too-long", "version", "key", "h2c", "not-http"],
+    ids=["list", "two-lines", "offers", "long", "too-long", "version", "key", "h2c", "not-http"],
 )
 async def test_unusual_requests_get_a_plain_answer(deployment, headers, expected):
     client = await RawClient.dial(deployment.a)

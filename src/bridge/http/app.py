@@ -1,6 +1,5 @@
 """The Litestar app of the main port."""
 
-from functools import cache
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -8,16 +7,17 @@ from typing import Any
 from litestar import Litestar, Request, Response, get
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException, InternalServerException
-from litestar.openapi import OpenAPIConfig
-from litestar.openapi.spec import Components, SecurityScheme
+from litestar.types import ASGIApp
 
 from bridge.actors.node import Node
 from bridge.http import rest
 from bridge.http.connect import connect, connect_without_upgrade
 from bridge.http.gate import Denied, Gate, unavailable
+from bridge.http.methods import with_head_and_allow
+from bridge.http.openapi import document
 from bridge.logs import log_crash
 from bridge.protocol.rest import CODE_NOT_FOUND, Body
-from bridge.protocol.rules import API_PATH, SESSION_COOKIE
+from bridge.protocol.rules import API_PATH
 from bridge.store.errors import StoreUnavailable
 
 VERSION = version("monkeycode-bridge")
@@ -48,21 +48,7 @@ async def readyz(request: Request[Any, Any, Any]) -> Body[None]:
 @get(f"{API_PATH}/openapi.json", include_in_schema=False)
 async def openapi(request: Request[Any, Any, Any]) -> dict[str, Any]:
     request.app.state.gate.require_secure(request.scope)
-    return _openapi_document()
-
-
-@cache
-def _openapi_document() -> dict[str, Any]:
-    """From an app of its own, because an app with a schema also serves pages for it."""
-    login = SecurityScheme(type="apiKey", security_scheme_in="cookie", name=SESSION_COOKIE)
-    config = OpenAPIConfig(
-        title="MonkeyCode bridge: endpoint management",
-        version=VERSION,
-        components=Components(security_schemes={"login": login}),
-        security=[{"login": []}],
-    )
-    app = Litestar([rest.router], openapi_config=config, logging_config=None)
-    return app.openapi_schema.to_schema()
+    return document(VERSION)
 
 
 def _answer_failure(request: Request[Any, Any, Any], error: Exception) -> Response[Body[None]]:
@@ -82,8 +68,8 @@ def _answer_failure(request: Request[Any, Any, Any], error: Exception) -> Respon
     return Response(body, status_code=denied.status, headers=denied.headers)
 
 
-def create_app(node: Node, gate: Gate) -> Litestar:
-    return Litestar(
+def create_app(node: Node, gate: Gate) -> ASGIApp:
+    app = Litestar(
         [connect, connect_without_upgrade, rest.router, openapi, healthz, readyz],
         state=State({"node": node, "gate": gate}),
         exception_handlers={Exception: _answer_failure},
@@ -92,3 +78,4 @@ def create_app(node: Node, gate: Gate) -> Litestar:
         debug=False,
         pdb_on_exception=False,
     )
+    return with_head_and_allow(app)

@@ -46,7 +46,9 @@ async def _admit(scope: Any, upgrade: Upgrade, gate: Gate, node: Node) -> None:
 
     user, cookie = await gate.admit(scope, checks_origin=True)
     if not upgrade.is_well_formed:
-        raise Denied(400, _NOT_AN_UPGRADE)
+        denied = Denied(400, _NOT_AN_UPGRADE)
+        denied.headers["Sec-WebSocket-Version"] = "13"
+        raise denied
     require_room()
     wait, debts = await charge_connection(node, user)
     if wait:

@@ -28,6 +28,7 @@ from bridge.actors.node import Node
 from bridge.http.app import VERSION
 from bridge.http.census import Totals, add_up, in_slices
 from bridge.http.listener import file_limit
+from bridge.http.tls import ServedCertificate
 
 _STARTED_AT = time.time()
 _BY_KIND = {
@@ -48,9 +49,10 @@ class _Collected(Collector):
         return self.families
 
 
-async def scrape(node: Node) -> bytes:
+async def scrape(node: Node, tls: ServedCertificate | None) -> bytes:
     totals = {name: await add_up(kind) for name, kind in node.scheduler.kinds.items()}
     gauges = [*_mailboxes(totals), *_instance(node), *_process(await _count_open_files())]
+    gauges.append(_certificate_expiry(tls))
     text = generate_latest(_Collected(gauges))
     await asyncio.sleep(0)
     return text + generate_latest(_Collected([_counted(family) for family in metrics.FAMILIES]))
@@ -92,6 +94,14 @@ def _instance(node: Node) -> Iterator[Metric]:
     yield _gauge("draining", "1 while the instance shuts down.", node.is_draining)
     build = {"version": VERSION, "python": platform.python_version()}
     yield InfoMetricFamily("bridge_build", "Versions of the bridge and of Python.", build)
+
+
+def _certificate_expiry(tls: ServedCertificate | None) -> Metric:
+    return _gauge(
+        "tls_certificate_expiry_timestamp_seconds",
+        "When the served certificate expires, Unix time; 0 without TLS.",
+        tls.expires_at.timestamp() if tls else 0,
+    )
 
 
 def _process(open_files: int) -> Iterator[Metric]:

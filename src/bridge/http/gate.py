@@ -1,6 +1,7 @@
 """Who may come in: the checks on transport, origin and login that upgrades and REST share."""
 
 import asyncio
+import re
 from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +16,9 @@ from bridge.store.errors import StoreUnavailable
 
 AUDIT_WINDOW_SECONDS = 5.0
 AUDITS_PER_WINDOW = 10
+
+# Some proxies, such as Azure's, write `192.0.2.1:4711` or `[2001:db8::1]:4711` in X-Forwarded-For.
+_with_port = re.compile(r"([\d.]+):\d+|\[(.+)\](?::\d+)?").fullmatch
 
 
 class Denied(Exception):
@@ -40,6 +44,8 @@ class Login(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _address(text: str) -> IPv4Address | IPv6Address | None:
+    if found := _with_port(text):
+        text = found[1] or found[2]
     with suppress(ValueError):
         address = ip_address(text)
         return getattr(address, "ipv4_mapped", None) or address

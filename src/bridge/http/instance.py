@@ -1,6 +1,7 @@
 """One running instance: its process, its two ports and its node, from start to shutdown."""
 
 import asyncio
+import os
 import resource
 import signal
 import socket
@@ -15,9 +16,12 @@ from bridge import logs
 from bridge.actors.node import Node
 from bridge.http.app import VERSION, create_app
 from bridge.http.collector import shorten_pauses
+from bridge.http.cors import Cors
 from bridge.http.gate import Gate
+from bridge.http.http_sockets import HttpSockets
 from bridge.http.listener import Listener, file_limit
 from bridge.http.ops import create_ops_app
+from bridge.http.tls import ServedCertificate
 from bridge.http.tls import load_tls as load_tls
 from bridge.logs import log
 from bridge.settings import BadSetting, Settings
@@ -25,12 +29,17 @@ from bridge.store import Stores
 
 
 def run_until_signalled(settings: Settings, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Run `main` on uvloop. The first SIGTERM or SIGINT cancels it."""
+    """Run `main` on uvloop. The first SIGTERM or SIGINT cancels it, as does a SIGHUP that
+    would otherwise kill the process.
+    """
+    stop_signals = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        stop_signals.append(signal.SIGHUP)
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(main())
         loop.set_exception_handler(logs.log_loop_error)
-        for number in signal.SIGTERM, signal.SIGINT:
+        for number in stop_signals:
             loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         with suppress(asyncio.CancelledError):
             await task
@@ -79,15 +88,28 @@ def _url(bound: socket.socket, scheme: str = "http") -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
+def _ends_with_its_terminal(settings: Settings) -> bool:
+    """True of `bridge dev`, the only instance without a database URL, when run in a terminal."""
+    return not settings.database_url and any(map(os.isatty, (0, 1, 2)))
+
+
+def _on_hangup(callback: Callable[[], None]) -> None:
+    """Not the loop's own handler: closing the loop would make SIGHUP fatal again."""
+    loop = asyncio.get_running_loop()
+    signal.signal(signal.SIGHUP, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(callback))
+
+
 class Instance:
     """Checks what it can at once, so that a bad setting is not found after waiting for a store."""
 
     def __init__(self, settings: Settings) -> None:
+        if not _ends_with_its_terminal(settings):
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         allowed = connections_allowed(raise_file_limit())
         if settings.max_connections > allowed:
             raise BadSetting("max_connections", f"exceeds the {allowed} that the file limit allows")
         self._settings = replace(settings, max_connections=settings.max_connections or allowed)
-        self._tls = load_tls(settings)
+        self._tls = ServedCertificate(settings) if settings.tls_cert else None
         self._main = _bind(settings, "host", "port")
         self._ops = _bind(settings, "ops_host", "ops_port")
         self.url = _url(self._main, "https" if self._tls else "http")
@@ -100,9 +122,13 @@ class Instance:
         port = self._main.getsockname()[1]
         own_urls = [self.url, f"http://localhost:{port}"]
         gate = Gate(node, [settings.public_url] if settings.public_url else own_urls)
-        main = Listener(create_app(node, gate), node.connections)
-        ops = Listener(create_ops_app(node), node.connections)
+        sockets, cors = HttpSockets(), Cors(settings.allowed_origins)
+        main = Listener(create_app(node, gate), node.connections, sockets, cors)
+        ops = Listener(create_ops_app(node, self._tls), node.connections, sockets)
         try:
+            if self._tls:
+                _on_hangup(self._tls.request_reload)
+                node.spawn(self._tls.watch())
             await node.first_subscribed.wait()
             for bound, name in (self._main, "port"), (self._ops, "ops_port"):
                 try:

@@ -12,10 +12,13 @@ from urllib.parse import urlsplit
 from litestar import Litestar, MediaType, Request, Response, get
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
+from litestar.types import ASGIApp
 
 from bridge.actors.node import Node
 from bridge.http.census import BadQuery, Query, Report, survey
 from bridge.http.exposition import scrape
+from bridge.http.methods import with_head_and_allow
+from bridge.http.tls import ServedCertificate
 from bridge.logs import log_crash
 
 _PAGE = (files("bridge.http") / "ops.html").read_text(encoding="utf-8")
@@ -39,7 +42,7 @@ async def page() -> str:
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
 async def metrics(request: Request[Any, Any, Any]) -> bytes:
-    return await scrape(request.app.state.node)
+    return await scrape(request.app.state.node, request.app.state.tls)
 
 
 @get("/actors")
@@ -56,8 +59,10 @@ async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
     server = request.scope["server"]
     if server and not ip_address(server[0].removeprefix("::ffff:")).is_loopback:
         return
+    if "host" not in request.headers:  # An HTTP/1.0 monitor. A browser always names the host.
+        return
     with suppress(ValueError):
-        host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+        host = urlsplit(f"//{request.headers['host']}").hostname or ""
         if host in ("localhost", request.app.state.node.settings.ops_host.lower()):
             return
         ip_address(host)
@@ -72,10 +77,10 @@ def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Respo
     return Response({"error": "the request failed; see the log"}, status_code=503)
 
 
-def create_ops_app(node: Node) -> Litestar:
-    return Litestar(
+def create_ops_app(node: Node, tls: ServedCertificate | None) -> ASGIApp:
+    app = Litestar(
         [page, metrics, actors],
-        state=State({"node": node}),
+        state=State({"node": node, "tls": tls}),
         before_request=_refuse_rebound_names,
         exception_handlers={Exception: _answer_failure},
         response_headers={"X-Content-Type-Options": "nosniff"},
@@ -84,3 +89,4 @@ def create_ops_app(node: Node) -> Litestar:
         debug=False,
         pdb_on_exception=False,
     )
+    return with_head_and_allow(app)

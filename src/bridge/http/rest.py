@@ -1,11 +1,12 @@
-"""The management API. Each handler asks the user's `DirectoryActor`."""
+"""The management API. Each handler asks the user's `DirectoryActor`.
 
+`openapi.py` describes these calls.
+"""
+
+import json
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 from litestar import Request, Router, get, patch, post
-from litestar.openapi import ResponseSpec
-from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
 from litestar.params import PathParameter
 from msgspec.structs import asdict
 
@@ -13,90 +14,44 @@ from bridge.actors import directory, roster
 from bridge.actors.runtime import Ask, NoAnswer
 from bridge.http.gate import Denied, unavailable
 from bridge.protocol import rest, rules
+from bridge.protocol.alias import BadAlias, clean_alias
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
 from bridge.store.errors import StoreUnavailable
 
 R = TypeVar("R")
 AnyRequest = Request[Any, Any, Any]
-MachineId = Annotated[str, PathParameter(description="A hyphenated UUID, in either letter case.")]
+MachineId = Annotated[str, PathParameter()]
 
 ASK_SECONDS = 8.0
 BODY_BYTES = 16 * 1024
 
-_FAILURES = {
-    400: "The body is not an object with a valid `alias`.",
-    401: "There is no valid login session.",
-    403: "The connection is not secure, or a change came from an untrusted `Origin`.",
-    404: "The endpoint is unknown or another user's. `code` is 10002.",
-    409: "The endpoint limit is reached. `code` is 10009.",
-    413: f"The body exceeds {BODY_BYTES} bytes.",
-    503: "Redis or PostgreSQL cannot be used, or the instance is stopping.",
-}
 
-
-def _failures(*statuses: int) -> dict[int, ResponseSpec]:
-    return {
-        status: ResponseSpec(Body[None], description=_FAILURES[status], generate_examples=False)
-        for status in sorted((401, 403, 503, *statuses))
-    }
-
-
-class _TakesAlias(Operation):
-    """Describes the body that `rename` reads by itself, after the login is checked."""
-
-    def __init__(self, **fields: Any) -> None:
-        alias = Schema(type=[OpenAPIType.STRING, OpenAPIType.NULL], max_length=rules.MAX_ALIAS)
-        body = Schema(type=OpenAPIType.OBJECT, properties={"alias": alias}, required=["alias"])
-        content = {"application/json": OpenAPIMediaType(schema=body)}
-        super().__init__(**fields)
-        self.request_body = RequestBody(content, required=True)
-
-
-@get("/", operation_id="list", summary="List all endpoints", responses=_failures())
+@get("/")
 async def list_all(request: AnyRequest) -> Body[list[ManagedEndpoint]]:
     return Body(data=await _ask(request, await _user(request), directory.ListAll()))
 
 
-@get("/{machine_id:str}", operation_id="show", summary="Show one", responses=_failures(404))
+@get("/{machine_id:str}")
 async def show(request: AnyRequest, machine_id: MachineId) -> Body[ManagedEndpoint]:
     user = await _user(request)
     return Body(data=await _ask(request, user, directory.Show(_machine(machine_id))))
 
 
-@patch(
-    "/{machine_id:str}",
-    operation_id="rename",
-    summary="Set the alias; null or blank clears it",
-    responses=_failures(400, 404, 413),
-    operation_class=_TakesAlias,
-    request_max_body_size=BODY_BYTES,
-)
+@patch("/{machine_id:str}", request_max_body_size=BODY_BYTES)
 async def rename(request: AnyRequest, machine_id: MachineId) -> Body[ManagedEndpoint]:
     user = await _user(request)
-    change = _machine(machine_id), _read_alias(await request.body())
+    change = _machine(machine_id), _read_alias(await _read_json(request))
     return Body(data=await _ask(request, user, directory.Rename(*change)))
 
 
-@post(
-    "/{machine_id:str}/revoke",
-    operation_id="revoke",
-    summary="Revoke and disconnect; the device's login stays valid",
-    responses=_failures(404),
-    status_code=200,
-)
+@post("/{machine_id:str}/revoke", status_code=200)
 async def revoke(request: AnyRequest, machine_id: MachineId) -> Body[RevokedEndpoint]:
     user = await _user(request)
     endpoint = await _ask(request, user, directory.Revoke(_machine(machine_id)))
     return Body(data=RevokedEndpoint(**asdict(endpoint), notice=rest.REVOKE_NOTICE))
 
 
-@post(
-    "/{machine_id:str}/restore",
-    operation_id="restore",
-    summary="Restore, within the endpoint limit",
-    responses=_failures(404, 409),
-    status_code=200,
-)
+@post("/{machine_id:str}/restore", status_code=200)
 async def restore(request: AnyRequest, machine_id: MachineId) -> Body[ManagedEndpoint]:
     user = await _user(request)
     return Body(data=await _ask(request, user, directory.Restore(_machine(machine_id))))
@@ -133,13 +88,36 @@ def _machine(machine_id: str) -> str:
     return machine_id.lower()
 
 
-def _read_alias(body: bytes) -> str | None:
+async def _read_json(request: AnyRequest) -> object:
+    """The body, whatever its `Content-Type`. A refusal names the cause and quotes nothing."""
+    body = await request.body()
+    if request.headers.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
+        raise Denied(400, "the body must not be compressed")
+    encoding = json.detect_encoding(body)
+    if not encoding.startswith("utf-8"):
+        raise Denied(400, f"the body must be UTF-8, but it looks like {encoding[:6].upper()}")
     try:
-        alias = (msgspec.json.decode(body, type=rest.AliasChange).alias or "").strip()
-    except (ValueError, RecursionError):
-        raise Denied(
-            400, "the body must be a JSON object whose alias is a string or null"
-        ) from None
-    if not rules.is_text(alias, rules.MAX_ALIAS):
-        raise Denied(400, f"alias {rules.text_rule(rules.MAX_ALIAS)}")
-    return alias or None
+        # Windows tools begin a UTF-8 file with a byte order mark, which this codec drops.
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Denied(400, "the body is not valid UTF-8") from None
+    if not text.strip():
+        raise Denied(400, "the body is empty")
+    try:
+        # Not msgspec, which would call a lone surrogate in the alias a syntax error.
+        # Numbers are never used, and `int` would refuse a very long one.
+        return json.loads(text, parse_int=float)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise Denied(400, f"the body is not valid JSON at {place}") from None
+    except RecursionError:
+        raise Denied(400, "the body is nested too deeply") from None
+
+
+def _read_alias(body: object) -> str | None:
+    if not isinstance(body, dict) or "alias" not in body:
+        raise Denied(400, "the body must be a JSON object with the field alias")
+    try:
+        return clean_alias(body["alias"])
+    except BadAlias as error:
+        raise Denied(400, str(error)) from None

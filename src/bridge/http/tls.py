@@ -1,12 +1,17 @@
-"""The certificate of the main port."""
+"""The certificate of the main port: loading it, and picking up a renewed one."""
 
+import asyncio
 import ssl
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 from cryptography import x509
 
+from bridge.logs import log
 from bridge.settings import BadSetting, Settings
+
+POLL_SECONDS = 1.0
 
 _PAIR_RULE = "must be a PEM certificate, and BRIDGE_TLS_KEY its unencrypted key"
 
@@ -32,6 +37,61 @@ def validity(settings: Settings) -> tuple[datetime, datetime]:
     except ValueError:
         raise BadSetting("tls_cert", _PAIR_RULE) from None
     return certificate.not_valid_before_utc, certificate.not_valid_after_utc
+
+
+class ServedCertificate:
+    """The last certificate and key that loaded. Open connections keep the pair they began with."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Raises `BadSetting`."""
+        self._settings = settings
+        self._reload_requested = asyncio.Event()
+        self._served_files = self._read_files()
+        self._last_failure: tuple[list[bytes | None], str] | None = None
+        self.context, self.expires_at = self._load()
+
+    def request_reload(self) -> None:
+        self._reload_requested.set()
+
+    async def watch(self) -> None:
+        """Reload on request, and whenever the files have changed. Runs until cancelled."""
+        files = self._served_files
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._reload_requested.wait()
+            is_requested = self._reload_requested.is_set()
+            self._reload_requested.clear()
+            # Contents are compared, since a swapped symlink or a copy may keep the old file times.
+            earlier_files, files = files, await asyncio.to_thread(self._read_files)
+            # Files that are still changing are left alone: half of a chain can look complete.
+            if is_requested or files == earlier_files != self._served_files:
+                await self._reload(files)
+            elif files == self._served_files:
+                self._last_failure = None
+
+    async def _reload(self, files: list[bytes | None]) -> None:
+        try:
+            self.context, self.expires_at = await asyncio.to_thread(self._load)
+        except BadSetting as error:
+            if self._last_failure != (files, str(error)):
+                self._last_failure = files, str(error)
+                log.warning("tls.reload_failed", reason=str(error))
+        else:
+            self._served_files, self._last_failure = files, None
+            log.info("tls.reloaded", expires_at=self.expires_at.isoformat())
+
+    def _load(self) -> tuple[ssl.SSLContext | None, datetime]:
+        return load_tls(self._settings), validity(self._settings)[1]
+
+    def _read_files(self) -> list[bytes | None]:
+        return [_contents(self._settings.tls_cert), _contents(self._settings.tls_key)]
+
+
+def _contents(path: str) -> bytes | None:
+    with suppress(OSError):
+        return Path(path).read_bytes()
+    return None
 
 
 def _read(settings: Settings, name: str) -> bytes:

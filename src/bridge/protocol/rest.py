@@ -13,7 +13,9 @@ CODE_ENDPOINT_LIMIT = 10009
 
 REVOKE_NOTICE = (
     "Revoking does not end this device's login, which stays valid and can restore the endpoint. "
-    "If the device is lost or stolen, end its login session too."
+    "To end that login, log out on the device, or, if it is lost or stolen, reset the password "
+    "through MonkeyCode's password reset e-mail. Changing the password, or blocking or deleting "
+    "the user, ends no login."
 )
 
 
@@ -25,10 +27,6 @@ class ManagedEndpoint(EndpointView, frozen=True):
 
 class RevokedEndpoint(ManagedEndpoint, frozen=True):
     notice: str
-
-
-class AliasChange(Struct):
-    alias: str | None
 
 
 class Body(Struct, Generic[T], kw_only=True):

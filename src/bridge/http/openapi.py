@@ -1,0 +1,154 @@
+"""The OpenAPI document of the management API.
+
+It is written out, because Litestar's generator adds responses that are never sent and names schemas
+after Python types. `tests/server/test_openapi.py` compares it with real responses.
+"""
+
+from typing import Any
+
+from bridge.http.listener import PART_BYTES
+from bridge.http.rest import BODY_BYTES
+from bridge.protocol import rules
+from bridge.protocol.rest import CODE_ENDPOINT_LIMIT, CODE_NOT_FOUND
+
+Json = dict[str, Any]
+
+# For each HTTP status, the `code` in its body and its cause.
+_FAILURES = {
+    400: (400, "The body is not UTF-8 JSON with a valid `alias`. `message` names the cause."),
+    401: (401, "There is no valid login session."),
+    403: (403, "The connection is not secure, or a change came from an untrusted `Origin`."),
+    404: (CODE_NOT_FOUND, "The endpoint is unknown or another user's."),
+    409: (CODE_ENDPOINT_LIMIT, "The endpoint limit is reached."),
+    413: (413, f"The body exceeds {BODY_BYTES} bytes."),
+    431: (431, f"The request's headers exceed {PART_BYTES} bytes."),
+    503: (503, "A store is unusable, or the instance is stopping. A change may still be made."),
+}
+
+
+def _ref(name: str) -> Json:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _content(schema: str) -> Json:
+    return {"application/json": {"schema": _ref(schema)}}
+
+
+def _object(**properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _text(limit: int, meaning: str, *, nullable: bool = False) -> Json:
+    kind = ["string", "null"] if nullable else "string"
+    return {"type": kind, "maxLength": limit, "description": meaning}
+
+
+def _time(meaning: str, *, nullable: bool = False) -> Json:
+    kind = ["integer", "null"] if nullable else "integer"
+    return {"type": kind, "format": "int64", "description": f"{meaning}, in Unix milliseconds."}
+
+
+def _success(data: Json) -> Json:
+    code, message = {"type": "integer", "enum": [0]}, {"type": "string", "enum": ["success"]}
+    return _object(code=code, message=message, data=data)
+
+
+_ENDPOINT: dict[str, Json] = {
+    "machine_id": {"type": "string", "format": "uuid", "description": "In lower case."},
+    "device_name": _text(rules.MAX_DEVICE_NAME, "The name that the device reports."),
+    "platform": _ref("Platform"),
+    "os_version": _text(rules.MAX_PROFILE_TEXT, "The version of the operating system."),
+    "arch": _text(rules.MAX_PROFILE_TEXT, "The processor architecture."),
+    "client_version": _text(rules.MAX_PROFILE_TEXT, "The version of the app."),
+    "alias": _text(rules.MAX_ALIAS, "The name that the user gave.", nullable=True),
+    "display_name": _text(rules.MAX_DEVICE_NAME, "The alias, or else the device name."),
+    "protocol_version": {"type": "integer", "description": "As agreed in its last hello."},
+    "online": {"type": "boolean"},
+    "last_seen_at": _time("When it left, or some time during its connection", nullable=True),
+    "status": _ref("EndpointStatus"),
+    "created_at": _time("When it was registered"),
+    "updated_at": _time("When its profile, alias or status last changed"),
+}
+
+_SCHEMAS = {
+    "Platform": {"type": "string", "enum": rules.PLATFORMS},
+    "EndpointStatus": {"type": "string", "enum": ["active", "revoked"]},
+    "ManagedEndpoint": _object(**_ENDPOINT),
+    "RevokedEndpoint": _object(
+        **_ENDPOINT,
+        notice={"type": "string", "description": "For the user: how to end the device's login."},
+    ),
+    "AliasChange": _object(
+        alias=_text(
+            rules.MAX_ALIAS,
+            "Trimmed, and without control characters. Null, blank or invisible text clears it.",
+            nullable=True,
+        )
+    ),
+    "EndpointResponse": _success(_ref("ManagedEndpoint")),
+    "EndpointListResponse": _success({"type": "array", "items": _ref("ManagedEndpoint")}),
+    "RevokeResponse": _success(_ref("RevokedEndpoint")),
+    "ErrorCode": {
+        "type": "integer",
+        "enum": sorted(code for code, _ in _FAILURES.values()),
+        "description": f"The HTTP status, but {CODE_NOT_FOUND} for 404 "
+        f"and {CODE_ENDPOINT_LIMIT} for 409.",
+    },
+    "ErrorResponse": _object(
+        code=_ref("ErrorCode"),
+        message={"type": "string", "description": "The cause, for people to read."},
+        # Not the type `null`: openapi-fetch drops such a property from the types that it returns.
+        data={"description": "Always null."},
+    ),
+}
+
+_MACHINE_ID = {
+    "name": "machine_id",
+    "in": "path",
+    "required": True,
+    "description": "A hyphenated UUID, in either letter case.",
+    "schema": {"type": "string", "format": "uuid"},
+}
+_RETRY_AFTER = {"description": "Seconds to wait.", "required": True, "schema": {"type": "integer"}}
+
+
+def _operation(name: str, summary: str, success: str, *failures: int) -> Json:
+    responses = {"200": {"description": "Success.", "content": _content(success)}}
+    for status in sorted((401, 403, 431, 503, *failures)):
+        code, cause = _FAILURES[status]
+        description = f"{cause} `code` is {code}."
+        responses[str(status)] = {"description": description, "content": _content("ErrorResponse")}
+    responses["503"]["headers"] = {"Retry-After": _RETRY_AFTER}
+    return {"operationId": name, "summary": summary, "responses": responses}
+
+
+def _endpoint_operation(name: str, summary: str, success: str, *failures: int) -> Json:
+    return _operation(name, summary, success, 404, *failures) | {"parameters": [_MACHINE_ID]}
+
+
+def document(version: str) -> Json:
+    list_all = _operation("list", "List all endpoints, revoked ones too", "EndpointListResponse")
+    show = _endpoint_operation("show", "Show one endpoint", "EndpointResponse")
+    rename = _endpoint_operation("rename", "Set or clear the alias", "EndpointResponse", 400, 413)
+    rename["requestBody"] = {"required": True, "content": _content("AliasChange")}
+    revoke = _endpoint_operation(
+        "revoke", "Revoke and disconnect; the device's login stays valid", "RevokeResponse"
+    )
+    restore = _endpoint_operation(
+        "restore", "Restore, within the endpoint limit", "EndpointResponse", 409
+    )
+    one = f"{rules.API_PATH}/{{machine_id}}"
+    login = {"type": "apiKey", "in": "cookie", "name": rules.SESSION_COOKIE}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "MonkeyCode bridge: endpoint management", "version": version},
+        "servers": [{"url": "/"}],
+        "security": [{"login": []}],
+        "paths": {
+            rules.API_PATH: {"get": list_all},
+            one: {"get": show, "patch": rename},
+            f"{one}/revoke": {"post": revoke},
+            f"{one}/restore": {"post": restore},
+        },
+        "components": {"schemas": _SCHEMAS, "securitySchemes": {"login": login}},
+    }
