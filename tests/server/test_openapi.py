@@ -13,7 +13,7 @@ def check(value, schema, schemas):
     if "$ref" in schema:
         schema = schemas[schema["$ref"].removeprefix("#/components/schemas/")]
     assert schema.keys() <= KEYWORDS, "this function must learn the new keyword"
-    kinds = schema.get("type", "null")
+    kinds = schema["type"]
     assert type(value) in [TYPES[kind] for kind in ([kinds] if isinstance(kinds, str) else kinds)]
     assert value in schema.get("enum", [value])
     if isinstance(value, str):

@@ -22,7 +22,6 @@ from bridge.http.http_sockets import HttpSockets
 from bridge.http.listener import Listener, file_limit
 from bridge.http.ops import create_ops_app
 from bridge.http.tls import ServedCertificate
-from bridge.http.tls import load_tls as load_tls
 from bridge.logs import log
 from bridge.settings import BadSetting, Settings
 from bridge.store import Stores

@@ -97,8 +97,7 @@ _SCHEMAS = {
     "ErrorResponse": _object(
         code=_ref("ErrorCode"),
         message={"type": "string", "description": "The cause, for people to read."},
-        # Not the type `null`: openapi-fetch drops such a property from the types that it returns.
-        data={"description": "Always null."},
+        data={"type": "null"},
     ),
 }
 
