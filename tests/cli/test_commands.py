@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -71,7 +72,7 @@ async def test_each_kind_of_failure_has_its_exit_code(cluster, user, bridge, des
         (3, "unauthorized", ["endpoints"], {"BRIDGE_COOKIE": User.new().cookie}),
         (4, "no endpoint", ["call", "nobody", "echo"], {}),
         (5, "target_offline", ["send", "gone", "note"], {}),
-        (6, "outcome_unknown", ["call", "my desktop", "hang", "--timeout", "0.3"], {}),
+        (6, "outcome_unknown", ["call", "my desktop", "hang", "--timeout", "3"], {}),
         (7, SHOWN, ["call", "my desktop", "refuse"], {}),
         (8, "no bridge", ["endpoints"], {"BRIDGE_URL": f"{cluster.a.url}/elsewhere"}),
         (8, "refused", ["call", "my desktop", "echo"], nowhere),
@@ -185,6 +186,14 @@ def test_help_loads_nothing_slow(command):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout.startswith("usage: bridge") and "bridge.cli" in loaded
     assert not loaded & {"asyncio", "websockets", "httpx", "rich", "msgspec", "litestar"}
+    assert "importlib.metadata" not in loaded
+
+
+def test_the_version_is_the_packages_and_loads_nothing_slow():
+    words = [sys.executable, "-X", "importtime", "-m", "bridge", "--version"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert done.stdout == f"bridge {version('monkeycode-bridge')}\n"
+    assert "asyncio" not in done.stderr
 
 
 async def test_what_dev_prints_works_as_pasted_and_dev_outlives_its_echo(tmp_path, start):

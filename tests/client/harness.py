@@ -74,7 +74,7 @@ class Line:
 
 class ScriptedBridge:
     def __init__(self):
-        self.refusals = []  # A status and headers for each of the next upgrades.
+        self.refusals = []  # A status, headers and perhaps a body for each of the next upgrades.
         self.upgrades = []
         self.terms = {}  # For `Line.welcome`; None leaves the welcome to the test.
         self._lines = asyncio.Queue()
@@ -82,8 +82,8 @@ class ScriptedBridge:
     def _upgrade(self, socket, request):
         self.upgrades.append(request)
         if self.refusals:
-            status, headers = self.refusals.pop(0)
-            response = socket.respond(status, "")
+            status, headers, *body = self.refusals.pop(0)
+            response = socket.respond(status, "".join(body))
             response.headers.update(headers)
             return response
         return None

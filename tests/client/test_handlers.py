@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -93,6 +94,105 @@ async def test_a_failing_handler_is_answered_for_and_the_next_message_runs(wired
     assert (response["reply_to"], response["payload"]["agent_error"]["code"]) == (asked, code)
     assert MARKER not in json.dumps(response)
     await eventually(lambda: len(calls) == 3)
+
+
+class Unusual(BaseException):
+    pass
+
+
+async def fail_in_a_task_group(error):
+    async def child():
+        raise error
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(child())
+
+
+async def survive_a_task_group():
+    with suppress(ExceptionGroup):
+        await fail_in_a_task_group(KeyError(MARKER))
+
+
+async def fail_after_a_task_group():
+    await survive_a_task_group()
+    raise KeyError(MARKER)
+
+
+async def cancel_itself_and_wait():
+    asyncio.current_task().cancel(MARKER)
+    await asyncio.sleep(0)
+
+
+async def cancel_itself_and_return():
+    asyncio.current_task().cancel(MARKER)
+
+
+@pytest.mark.parametrize(
+    ("misstep", "logged"),
+    [
+        (lambda: fail_in_a_task_group(KeyError(MARKER)), "including KeyError"),
+        (lambda: fail_in_a_task_group(Unusual(MARKER)), "including Unusual"),
+        (fail_after_a_task_group, "raised KeyError"),
+        (cancel_itself_and_wait, "raised CancelledError"),
+        (survive_a_task_group, None),
+        (cancel_itself_and_return, None),
+    ],
+)
+async def test_what_a_handler_does_to_its_task_costs_no_response_and_no_later_message(
+    wired, caplog, misstep, logged
+):
+    agent, line = wired
+    clean = []
+
+    @agent.on_event("*")
+    @agent.on_request("*")
+    async def handle(message):
+        if message.method == "misstep":
+            return await misstep()
+        await asyncio.sleep(0.001)
+        clean.append(asyncio.current_task().cancelling() == 0)
+        return None
+
+    for kind in "event", "request":
+        first, second = await line.deliver(kind, "misstep"), await line.deliver(kind, "next")
+    answers = {r["reply_to"]: r["payload"] for r in [await line.receive(), await line.receive()]}
+    assert answers[first].get("agent_error", {}).get("code") == (logged and "handler_failed")
+    assert answers[second] == {}
+    await eventually(lambda: len(clean) == 2)
+    assert all(clean) and caplog.text.count(logged or " raised ") == (2 if logged else 0)
+
+
+@pytest.mark.parametrize("kind", [KeyError, Unusual, asyncio.CancelledError])
+async def test_a_failing_on_refused_is_logged_and_costs_nothing(wired, caplog, kind):
+    agent, line = wired
+
+    @agent.on_refused
+    def refused(error):
+        raise kind(MARKER)
+
+    await line.refuse(await agent.send(PEER, "note"), "target_busy")
+    await line.receive()
+    await line.sync()
+    assert f"callback raised {kind.__name__}" in caplog.text and agent.connections == 1
+
+
+@pytest.mark.parametrize("closer", ["program", "handler"])
+async def test_what_a_handler_sends_as_it_ends_the_program_is_written(scripted, closer):
+    done = asyncio.Event()
+    async with scripted.agent() as agent:
+
+        @agent.on_request("quit")
+        async def quit(request):
+            if closer == "handler":
+                await agent.send(PEER, "note", {"bye": 1})
+                await agent.close()
+            done.set()
+            return {"bye": 1}
+
+        line = await scripted.line()
+        await line.deliver("request", "quit")
+        await done.wait()
+    assert (await line.receive())["payload"] == {"bye": 1}
 
 
 @pytest.mark.parametrize("kind", ["event", "request"])

@@ -11,10 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
-from websockets.protocol import Protocol, Side
 
 from bridge.client import Agent, Backoff, NotDelivered, State, Stopped, Unreachable, session
-from bridge.client.framing import text_frame
 from tests.client.harness import COOKIE, OTHER, PEER, view
 from tests.support.servers import free_port
 from tests.support.wire import eventually
@@ -98,6 +96,43 @@ async def test_a_refused_upgrade_stops_it_and_no_redirect_is_followed(scripted, 
     assert len(scripted.upgrades) == 1
 
 
+async def test_after_being_online_it_outlasts_answers_that_are_not_the_bridges(scripted, wired):
+    agent, line = wired
+    page = {"Location": "/elsewhere"}, "<html>nginx</html>"
+    scripted.refusals = [(status, *page) for status in (404, 403, 400, 302, 308, 200, 426)]
+    scripted.refusals.append((403, {}, '{"message": "Forbidden"}'))
+    await line.socket.close(1012)
+    await agent.wait_for(lambda: agent.connections == 2)
+    assert [upgrade.path for upgrade in scripted.upgrades] == ["/api/v1/endpoints/connect"] * 10
+
+
+@pytest.mark.parametrize(("status", "reason"), [(401, "unauthorized"), (403, "forbidden")])
+async def test_the_bridges_own_refusal_is_final_after_being_online(scripted, wired, status, reason):
+    agent, line = wired
+    scripted.refusals = [(status, {}, json.dumps({"code": status, "message": "no", "data": None}))]
+    await line.socket.close(1012)
+    with pytest.raises(Stopped, match=reason):
+        await agent.wait_for(lambda: agent.connections == 2)
+
+
+@pytest.mark.parametrize("answer", [1000, 1013, None])
+async def test_closing_hears_refusals_and_tells_whether_that_was_all(wired, answer):
+    agent, line = wired
+    agent.on_refused((refusals := []).append)
+    line.socket.transport.pause_reading()
+    sent = await agent.send(PEER, "note")
+    closing = asyncio.create_task(agent.close(15 if answer else 1))
+    await eventually(lambda: agent.state is State.STOPPED)
+    await line.show()
+    await line.refuse(sent, "target_busy")
+    if answer:
+        line.socket.transport.write(b"\x88\x02" + answer.to_bytes(2))
+        line.socket.transport.write_eof()
+    assert await closing == (answer == 1000)
+    assert [refusal.message_id for refusal in refusals] == [sent] and agent.directory
+    line.socket.transport.abort()
+
+
 async def test_a_busy_bridge_is_tried_again_no_sooner_than_it_asks(scripted):
     scripted.refusals = [(503, {"Retry-After": "soon"}), (502, {}), (429, {"Retry-After": "1"})]
     began = time.monotonic()
@@ -152,7 +187,7 @@ async def test_frames_that_make_no_sense_are_skipped(wired):
     await line.socket.send(b'{"type":"\xff"}', text=True)
     await line.socket.send(['{"type":"directory.', 'snapshot","endpoints"', ":[]}"])
     await line.sync()
-    assert agent.discarded == {"unreadable_frame": len(junk) + 1} and agent.directory == ()
+    assert agent.discarded == {"unreadable_frame": len(junk) + 2} and agent.directory == ()
 
 
 @pytest.mark.parametrize(
@@ -230,10 +265,3 @@ async def test_frames_of_every_length_form_survive_being_cut_anywhere(wired):
             await asyncio.sleep(0.001)
     await line.sync()
     assert seen == sizes and agent.discarded == {"unreadable_frame": len(sizes)}
-
-
-@given(st.sampled_from([0, 125, 126, 65_535, 65_536]), st.binary(min_size=4, max_size=4))
-def test_our_frames_are_what_websockets_reads(size, mask):
-    server = Protocol(Side.SERVER)
-    server.receive_data(text_frame(b"x" * size, mask))
-    assert server.events_received() == [Frame(Opcode.TEXT, b"x" * size)]

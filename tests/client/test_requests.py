@@ -142,6 +142,9 @@ async def test_what_never_had_its_turn_is_not_delivered_and_never_sent(scripted,
 
 async def test_a_cancelled_request_that_waited_for_its_turn_is_never_sent(wired):
     agent, line = wired
+    await line.refuse(None, "rate_limited", retry_after_ms=500)
+    await line.respond({"message_id": new_id()})
+    await eventually(lambda: agent.discarded)  # The agent has read both, so sending is paused.
     ahead = asyncio.gather(*(agent.send(PEER, "bulk", {"a": "x" * 100_000}) for _ in range(3)))
     call = asyncio.create_task(agent.request(PEER, "withdrawn"))
     asyncio.get_running_loop().call_soon(call.cancel)

@@ -42,9 +42,22 @@ class CommandError(Exception):
         self.status = status
 
 
+class _PrintVersion(argparse.Action):
+    """argparse's own action needs the version in advance, and looking it up would slow `--help`."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"bridge {version('monkeycode-bridge')}")
+        parser.exit()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="bridge", description="The relay between one MonkeyCode user's endpoints."
+    )
+    parser.add_argument(
+        "--version", action=_PrintVersion, nargs=0, help="show the version and exit"
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

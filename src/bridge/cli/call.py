@@ -12,17 +12,18 @@ def run(arguments: argparse.Namespace) -> int:
 
     from bridge.cli.client_input import read_message
     from bridge.cli.client_output import indented, print_json
-    from bridge.cli.client_run import own_agent, run_command
+    from bridge.cli.client_run import Deadline, connected_agent, run_command
 
     method, payload = read_message(arguments)
 
     async def call() -> None:
-        async with own_agent("cli", arguments.timeout) as agent, agent:
+        deadline = Deadline(arguments.timeout)
+        async with connected_agent(deadline) as agent:
             response = await agent.request_raw(
                 agent.find(arguments.target),
                 method,
                 payload,
-                timeout=arguments.timeout,
+                timeout=deadline.remaining,
                 message_id=arguments.message_id,
             )
         if wants_json(arguments):

@@ -32,7 +32,11 @@ def add_message(parser: argparse.ArgumentParser) -> None:
         help="an object, or - to read one from standard input (default: {})",
     )
     parser.add_argument(
-        "--timeout", metavar="SECONDS", type=seconds, default=30.0, help="to wait (default: 30)"
+        "--timeout",
+        metavar="SECONDS",
+        type=seconds,
+        default=30.0,
+        help="for the whole command, connecting included (default: 30)",
     )
     parser.add_argument(
         "--message-id", metavar="UUID", type=str.strip, help="reuse the id of an earlier attempt"

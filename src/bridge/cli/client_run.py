@@ -5,7 +5,9 @@ import io
 import logging
 import sqlite3
 import sys
-from collections.abc import AsyncIterator, Coroutine
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from time import monotonic
 from typing import Any
@@ -15,6 +17,7 @@ from bridge.cli import CommandError
 from bridge.cli.client_output import presence
 from bridge.client import Agent, BridgeError, printable
 from bridge.client.access import Access
+from bridge.client.agent import CLOSE_TIMEOUT
 from bridge.client.identity import client_folder, host_name, unusable_folder
 
 # So many commands of one kind can run at once, and so many endpoints are all that they ever take.
@@ -40,12 +43,50 @@ _EXIT_BY_CODE = {
 }
 
 
+class Deadline:
+    """The end of a command's `--timeout`."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._end = seconds, monotonic() + seconds
+
+    @property
+    def remaining(self) -> float:
+        """Never zero, so that a last step such as the close frame is still attempted."""
+        return max(self._end - monotonic(), 0.05)
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """A DNS lookup cannot be cancelled, and Python would wait for a pool's thread as it exits."""
+
+    def submit(self, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                future.set_result(call(*arguments, **options))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return future
+
+
+def _report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # When a proxy hangs up, websockets 17 reports it properly and then raises this in a callback.
+    if not isinstance(context.get("exception"), EOFError):
+        loop.default_exception_handler(context)
+
+
 def run_command(command: Coroutine[Any, Any, None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("bridge.client").setLevel(logging.ERROR)
     try:
-        asyncio.run(command)
+        with asyncio.Runner() as runner:
+            runner.get_loop().set_default_executor(_DaemonThreads())
+            runner.get_loop().set_exception_handler(_report_loop_error)
+            runner.run(command)
         print(end="", flush=True)
     except BridgeError as error:
         status = _EXIT_BY_TYPE.get(type(error)) or _EXIT_BY_CODE.get(error.code, cli.EXIT_FAILURE)
@@ -77,6 +118,22 @@ def _explain(error: BridgeError) -> list[str]:
         case client.RemoteError():
             return [f"the target answered: {error}"]
     return [str(error)]
+
+
+@asynccontextmanager
+async def connected_agent(deadline: Deadline) -> AsyncIterator[Agent]:
+    """The agent of `call` and `send`. Its turn, connecting and closing all count as their time."""
+    async with own_agent("cli", deadline.remaining) as agent:
+        try:
+            async with asyncio.timeout(deadline.remaining):
+                await agent.__aenter__()
+        except TimeoutError:
+            why = f"not connected to the bridge within {deadline.seconds:g} s; nothing was sent"
+            raise client.Unreachable(why) from None
+        try:
+            yield agent
+        finally:
+            await agent.close(min(deadline.remaining, CLOSE_TIMEOUT))
 
 
 @asynccontextmanager

@@ -7,7 +7,10 @@ from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+import truststore
+
 from bridge.client.errors import Misconfigured
+from bridge.client.proxy import Proxy, choose_proxy
 from bridge.protocol.rules import API_PATH, CONNECT_PATH, SESSION_COOKIE
 
 _IS_SECURE = {"https": True, "wss": True, "http": False, "ws": False}
@@ -22,10 +25,8 @@ class Access:
     """What is not passed comes from `BRIDGE_URL`, `BRIDGE_COOKIE` and `BRIDGE_CA_FILE`."""
 
     def __init__(self, url: str | None, cookie: str | None, ca_file: str | Path | None) -> None:
-        is_secure, host, address = _read_url(_required(url, "BRIDGE_URL"))
-        # Loopback goes through no proxy, which would see a plain connection's cookie.
-        self.is_loopback = _is_loopback(host)
-        if not (is_secure or self.is_loopback):
+        is_secure, self._host, address = _read_url(_required(url, "BRIDGE_URL"))
+        if not (is_secure or _is_loopback(self._host)):
             raise Misconfigured(
                 "BRIDGE_URL must begin https:// or wss://, except on loopback: "
                 "a plain connection would expose the cookie"
@@ -36,6 +37,19 @@ class Access:
         self.headers = {"Cookie": f"{SESSION_COOKIE}={value}"}
         ca_file = ca_file or os.environ.get("BRIDGE_CA_FILE", "").strip()
         self.tls = _trusting(ca_file) if is_secure else None
+        self.proxy()  # A broken setting is reported now, with the others.
+
+    def proxy(self) -> Proxy | None:
+        """Chosen anew each time, since a laptop's settings change with its network."""
+        if _is_loopback(self._host):  # A proxy would see a plain connection's cookie.
+            return None
+        return choose_proxy(self._host, urlsplit(self.api_url).port or 443)
+
+
+def system_trust() -> ssl.SSLContext:
+    if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
+        return ssl.create_default_context()  # truststore ignores these on macOS and Windows.
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _required(given: str | None, variable: str) -> str:
@@ -78,8 +92,10 @@ def _read_cookie(text: str) -> str:
 
 
 def _trusting(ca_file: str | Path) -> ssl.SSLContext:
+    if not ca_file:
+        return system_trust()
     try:
-        return ssl.create_default_context(cafile=os.path.expanduser(ca_file) or None)
+        return ssl.create_default_context(cafile=os.path.expanduser(ca_file))
     except ssl.SSLError:
         raise Misconfigured("BRIDGE_CA_FILE must hold a PEM certificate") from None
     except OSError as error:

@@ -5,7 +5,9 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import NoReturn, Self, TypeVar
 
 import msgspec
@@ -28,6 +30,7 @@ from bridge.client.names import find_endpoint
 from bridge.client.reconnect import Backoff, Ending
 from bridge.client.session import Session
 from bridge.client.status import State, Status
+from bridge.client.wake import WakeWatch
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.frames import EndpointView, Hello, Limits, Rejected
 from bridge.protocol.hello import read_hello
@@ -38,6 +41,10 @@ Target = str | EndpointView
 OnRefused = TypeVar("OnRefused", bound=Callable[[NotDelivered], object])
 
 DEFAULT_TIMEOUT = 30.0
+# Longer than the bridge gives itself to settle a closing connection's messages.
+CLOSE_TIMEOUT = 5.0
+# The network takes a moment to return after waking, so for this long the backoff does not grow.
+WAKING_SECONDS = 10.0
 
 
 class Agent:
@@ -69,6 +76,7 @@ class Agent:
         self._status = Status()
         self._exchange = Exchange(self.machine_id, self._status)
         self._connector: asyncio.Task[None] | None = None
+        self._close_timeout, self._is_settled = CLOSE_TIMEOUT, False
 
     # Sending. Nothing is ever sent twice, or kept for a later connection.
 
@@ -214,43 +222,71 @@ class Agent:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        assert self._connector
+        await self.close()
+
+    async def close(self, timeout: float = CLOSE_TIMEOUT) -> bool:
+        """What leaving the block does. It waits up to `timeout` for the bridge's answer.
+
+        True means that `on_refused` has heard of every refusal on the last connection.
+        """
+        if self._connector is None:
+            raise RuntimeError("this Agent has not been entered")
         try:
-            await self._exchange.inbox.close()  # First, so that a handler can send its last words.
+            await asyncio.sleep(0)  # Lets the outbox write what was queued just now.
+            await self._exchange.inbox.close()  # Early, so that a handler can still send.
         finally:
-            self._connector.cancel()
+            if not self._status.is_stopped:
+                self._close_timeout = timeout
+                self._connector.cancel()
             self._stop(Stopped("closed", "the agent was closed"))
-            await asyncio.wait([self._connector])
+            try:
+                await asyncio.wait([self._connector])
+            finally:
+                self._connector.cancel()  # If this wait is cancelled, the socket is aborted.
+        return self._is_settled
 
     async def _stay_connected(self) -> None:
-        status, failures = self._status, 0
         try:
-            while isinstance(ending := await self._connect_once(), Unreachable):
-                is_throttled = ending.code == ErrorCode.RATE_LIMITED
-                if self._fail_fast and not self.connections and not is_throttled:
-                    break
-                if status.seconds_online >= self._backoff.reset_after:
-                    failures = 0
-                status.go_offline(ending)
-                delay = ending.retry_after + self._backoff.delay(failures)
-                log.warning("%s; trying again in %.1f s", ending.message, delay)
-                failures += 1
-                await asyncio.sleep(delay)
+            with WakeWatch() as wake:
+                ending = await self._connect_until_stopped(wake)
         except Exception as error:
             log_failure("the connection", error)
             ending = Stopped("internal_error", f"the client failed with {type(error).__name__}")
         self._stop(ending)
 
-    async def _connect_once(self) -> Ending:
+    async def _connect_until_stopped(self, wake: WakeWatch) -> Ending:
+        status, failures = self._status, 0
+        while True:
+            began = monotonic()
+            ending = await self._connect_once(wake)
+            if isinstance(ending, Stopped):
+                return ending
+            is_waking = monotonic() - wake.woke_at < WAKING_SECONDS
+            has_slept = is_waking and wake.woke_at > began
+            is_throttled = ending.code == ErrorCode.RATE_LIMITED
+            if self._fail_fast and not (self.connections or is_throttled or has_slept):
+                return ending
+            if is_waking or status.seconds_online >= self._backoff.reset_after:
+                failures = 0
+            status.go_offline(ending)
+            delay = ending.retry_after + (0 if has_slept else self._backoff.delay(failures))
+            log.warning("%s; trying again in %.1f s", ending.message, delay)
+            failures += 1
+            with suppress(TimeoutError):
+                async with wake.timeout(delay):
+                    await asyncio.Event().wait()
+
+    async def _connect_once(self, wake: WakeWatch) -> Ending:
         try:
-            link = await open_link(self._access)
+            link = await open_link(self._access, wake, has_been_online=self.connections > 0)
         except (Stopped, Unreachable) as ending:
             return ending
+        session = Session(link, self._exchange.pacer, self.machine_id, self._exchange)
         try:
-            return await Session(link, self.machine_id, self._exchange).run(self._hello)
+            return await session.run(self._hello, wake)
         finally:
             self._exchange.on_offline()
-            await link.finish()
+            self._is_settled = await session.close(self._close_timeout)
 
     def _stop(self, reason: Ending) -> None:
         self._status.go_offline(reason, is_final=True)

@@ -1,10 +1,9 @@
 """What can go wrong. The library puts neither a payload nor a cookie into any of these."""
 
-import os
-import ssl
 from collections.abc import Sequence
 from typing import Self
 
+from bridge.network_errors import describe_network_error, untrusted_certificate
 from bridge.protocol.frames import EndpointView, Problem
 
 
@@ -64,25 +63,15 @@ class Unreachable(BridgeError):
         self.retry_after = retry_after
 
     @classmethod
-    def because_of(cls, error: BaseException) -> Self:
-        """Quotes only the system and TLS: a library's own text may quote a header."""
-        reason = f"the connection failed ({type(error).__name__}); check BRIDGE_URL and its scheme"
-        cause: BaseException | None = error
-        while cause is not None:
-            if isinstance(cause, ssl.SSLCertVerificationError):
-                reason = f"its certificate is not trusted: {cause.verify_message}"
-                reason += "; name a private CA in BRIDGE_CA_FILE"
-                break
-            if isinstance(cause, ssl.SSLError) and cause.errno == ssl.SSL_ERROR_SSL:
-                reason = f"TLS failed: {cause.reason}"
-                break
-            if isinstance(cause, TimeoutError):
-                reason = "no answer in time"
-                break
-            if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ssl.SSLError):
-                reason = os.strerror(cause.errno) if cause.errno > 0 else str(cause.strerror)
-            cause = cause.__cause__ or cause.__context__
-        return cls(f"cannot reach the bridge: {reason}")
+    def because_of(cls, error: BaseException, proxy_address: str | None = None) -> Self:
+        route = f" through the proxy {proxy_address}" if proxy_address else ""
+        suspect = "the proxy's settings and BRIDGE_URL" if route else "BRIDGE_URL and its scheme"
+        if why := untrusted_certificate(error):
+            reason = f"its certificate is not trusted: {why}; name a private CA in BRIDGE_CA_FILE"
+        else:
+            unknown = f"the connection failed ({type(error).__name__}); check {suspect}"
+            reason = describe_network_error(error) or unknown
+        return cls(f"cannot reach the bridge{route}: {reason}")
 
 
 class ApiError(BridgeError):

@@ -1,5 +1,6 @@
 """An agent's traffic, across all its connections: what it sends, awaits, handles and knows."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from time import monotonic
@@ -8,8 +9,7 @@ from typing import Literal
 from bridge.client.errors import NotDelivered, RemoteError
 from bridge.client.handlers import BUSY, Handlers
 from bridge.client.inbox import Inbox
-from bridge.client.link import Link
-from bridge.client.log import log, log_discard, log_failure
+from bridge.client.log import EXITS, log, log_discard, log_failure
 from bridge.client.messages import Message, Sendable, message_ids, write_failure, write_payload
 from bridge.client.names import printable
 from bridge.client.outbox import Outbox
@@ -33,7 +33,7 @@ class Exchange:
         self.inbox = Inbox(self._handle)
         self._machine_id, self._status = machine_id, status
         self._ids = message_ids()
-        self._pacer = Pacer()
+        self.pacer = Pacer()
         self._pending = Pending()
         self._outbox: Outbox | None = None  # Only while online.
         self._max_frame_bytes = MAX_FRAME_BYTES
@@ -53,8 +53,7 @@ class Exchange:
     ) -> str:
         message_id = self._claim(message_id)
         frame = self._frame("event", message_id, target, payload, method)
-        turn = self._open_outbox(message_id).put(frame)
-        if turn and not await turn:
+        if not await self._open_outbox(message_id).put(frame):
             raise self._not_connected(message_id)
         return message_id
 
@@ -115,12 +114,15 @@ class Exchange:
     # Handling.
 
     async def _handle(self, message: Message) -> None:
+        handlers = self.events if message.type == "event" else self.requests
+        payload = await handlers.run(message, lambda: self.inbox.is_closed)
         if message.type == "event":
-            await self.events.run(message)
             return
-        frame = self._response(message, await self.requests.run(message))
-        outbox = self._outbox
-        if outbox is None or ((turn := outbox.put(frame)) and not await turn):
+        frame = self._response(message, payload)
+        if self._outbox and self.inbox.is_closed:  # Closing must not wait for the rate limit.
+            self._outbox.offer(frame)
+        # Shielded, so that a cancellation which the handler left pending cannot withdraw it.
+        elif self._outbox is None or not await asyncio.shield(self._outbox.put(frame)):
             log_discard(self.discarded, "unsent_response", message)
 
     def _response(self, request: Message, payload: Sendable) -> bytes:
@@ -135,10 +137,10 @@ class Exchange:
 
     # What a session reports.
 
-    def on_online(self, link: Link, welcome: Welcome, snapshot: Snapshot) -> None:
-        self._pacer.adopt(welcome.limits)
+    def on_online(self, outbox: Outbox, welcome: Welcome, snapshot: Snapshot) -> None:
+        self.pacer.adopt(welcome.limits)
         self._max_frame_bytes = welcome.limits.max_frame_bytes
-        self._outbox = Outbox(link, self._pacer)
+        self._outbox = outbox
         self._status.go_online(welcome.limits, snapshot.endpoints)
 
     def on_offline(self) -> None:
@@ -164,7 +166,7 @@ class Exchange:
         problem = error.error
         if problem.code == ErrorCode.RATE_LIMITED:
             wait_ms = min(problem.retry_after_ms or 1250 * CALM_SECONDS, 2**31)
-            self._pacer.pause(wait_ms / 1000, monotonic())
+            self.pacer.pause(wait_ms / 1000, monotonic())
         if error.reply_to is None or self._pending.refuse(error.reply_to, problem):
             return
         if self.on_refused is None:
@@ -173,7 +175,9 @@ class Exchange:
             return
         try:
             self.on_refused(NotDelivered(problem, error.reply_to))
-        except Exception as failure:
+        except EXITS:
+            raise
+        except BaseException as failure:
             log_failure("the on_refused callback", failure)
 
     def on_unreadable(self, size: int) -> None:

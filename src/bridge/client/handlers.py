@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from bridge.client.errors import RemoteError
-from bridge.client.log import log_failure
+from bridge.client.log import EXITS, log_failure
 from bridge.client.messages import Message, Sendable, write_failure
 from bridge.protocol.rules import is_method
 
@@ -40,15 +40,19 @@ class Handlers:
 
         return register
 
-    async def run(self, message: Message) -> Sendable:
+    async def run(self, message: Message, is_closing: Callable[[], bool]) -> Sendable:
         """What to answer, if this is a request."""
         handler = self._by_method.get(message.method) or self._by_method.get(ANY_METHOD)
         if handler is None:
             return _UNKNOWN_METHOD
         try:
             return await handler(message)
-        except (Exception, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+        except EXITS:
+            raise
+        except BaseException as error:
+            # The task's own `cancelling()` cannot tell who cancelled: a handler may cancel itself,
+            # and on Python 3.11 a failed TaskGroup leaves the count raised.
+            if isinstance(error, asyncio.CancelledError) and is_closing():
                 raise
             if isinstance(error, RemoteError) and message.type == "request":
                 return write_failure(error)

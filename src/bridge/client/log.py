@@ -6,11 +6,22 @@ from collections import Counter
 
 log = logging.getLogger("bridge.client")
 
+LOGGED_MEMBERS = 5
+
+# Whatever else a program's own code raises is logged. These ask Python to stop, so they pass.
+EXITS = SystemExit, KeyboardInterrupt, GeneratorExit
+
 
 def log_failure(what: str, error: BaseException) -> None:
-    """An exception's type and path. Its text may quote a payload."""
+    log.error("%s raised %s", what, _outline(error))
+
+
+def _outline(error: BaseException) -> str:
+    """An exception's type and path, and those of a group's members. Texts may quote a payload."""
     path = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    log.error("%s raised %s\n%s", what, type(error).__name__, path)
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    inner = (f"including {_outline(member)}" for member in members[:LOGGED_MEMBERS])
+    return "\n".join([type(error).__name__, path, *inner])
 
 
 def log_discard(counts: Counter[str], reason: str, what: object) -> None:

@@ -1,5 +1,6 @@
 """The five calls of the management API. They need a login, and register no endpoint."""
 
+import asyncio
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from bridge.client.access import Access
+from bridge.client.access import Access, system_trust
 from bridge.client.errors import ApiError, Unreachable
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
@@ -37,16 +38,22 @@ class Management:
         cookie: str | None = None,
         ca_file: str | Path | None = None,
     ) -> None:
-        import httpx  # Slower to load than all the rest, and most agents never need it.
+        # Slower to load than all the rest, and most agents never need them.
+        import httpx
+        from socksio import SOCKSError
 
         access = Access(url, cookie, ca_file)
         self._url = access.api_url
-        self._network_errors = httpx.HTTPError
+        self._network_errors = httpx.HTTPError, SOCKSError, OSError
+        proxy = access.proxy()
+        self._proxy_address = proxy.address if proxy else None
+        proxy_tls = system_trust() if proxy and proxy.has_tls else None
         self._http = httpx.AsyncClient(
             headers=access.headers,
             verify=access.tls or False,  # Without TLS, spare loading the system's CAs.
-            trust_env=not access.is_loopback,
-            timeout=TIMEOUT,
+            proxy=httpx.Proxy(proxy.url, ssl_context=proxy_tls) if proxy else None,
+            trust_env=False,
+            timeout=None,  # Its own timeouts do not cover a SOCKS handshake.
         )
 
     async def __aenter__(self) -> Self:
@@ -77,14 +84,15 @@ class Management:
 
     async def _call(self, method: str, path: str, shape: type[T], body: Any = None) -> T:
         try:
-            response = await self._http.request(
-                method,
-                self._url + path,
-                content=body and json.dumps(body),
-                headers=body and {"Content-Type": "application/json"},
-            )
+            async with asyncio.timeout(TIMEOUT):
+                response = await self._http.request(
+                    method,
+                    self._url + path,
+                    content=body and json.dumps(body),
+                    headers=body and {"Content-Type": "application/json"},
+                )
         except self._network_errors as error:
-            raise Unreachable.because_of(error) from None
+            raise Unreachable.because_of(error, self._proxy_address) from None
         status = response.status_code
         if status == 429 or status >= 500:
             why = f"the bridge answered with status {status}"

@@ -84,7 +84,7 @@ def write_payload(payload: Sendable) -> Raw:
         except UnicodeEncodeError:  # A lone surrogate, which only an escape can carry.
             text = json.dumps(payload, separators=(",", ":"), default=msgspec.to_builtins)
             return Raw(text.encode())
-    except (TypeError, ValueError, RecursionError):
+    except Exception:  # Encoding runs the program's own code too, such as a property.
         raise invalid("payload", "must be a JSON object") from None
 
 

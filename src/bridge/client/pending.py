@@ -21,12 +21,12 @@ class _Request(Struct):
     message_id: str
     target: str
     deadline: float
-    turn: Turn | None
+    turn: Turn
     response: asyncio.Future[bytes]
 
     def withdraw(self) -> bool:
         """Keep it from being written. False if it has been."""
-        return self.turn is not None and (self.turn.cancel() or self.turn.cancelled())
+        return self.turn.cancel() or self.turn.cancelled()
 
     def give_up(self, why: str, code: str) -> None:
         if self.withdraw():
@@ -54,7 +54,7 @@ class Pending:
     def __contains__(self, message_id: str) -> bool:
         return message_id.lower() in self._requests
 
-    async def wait(self, message_id: str, target: str, turn: Turn | None, timeout: float) -> bytes:
+    async def wait(self, message_id: str, target: str, turn: Turn, timeout: float) -> bytes:
         key, response = message_id.lower(), asyncio.get_running_loop().create_future()
         request = _Request(message_id, target, monotonic() + timeout, turn, response)
         self._requests[key] = request

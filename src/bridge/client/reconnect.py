@@ -2,11 +2,16 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from websockets.http11 import Response
 
 from bridge.client.errors import Stopped, Unreachable
 from bridge.protocol import problems
 from bridge.protocol.codes import FINAL_CLOSE_CODES, CloseCode, ErrorCode
 from bridge.protocol.frames import Problem
+from bridge.protocol.rest import Body
 
 Ending = Stopped | Unreachable
 
@@ -43,14 +48,27 @@ def after_close(code: int, last_words: Problem | None) -> Ending:
     return Stopped(*_FINAL_REASONS.get(code, fault), code)
 
 
-def after_refusal(status: int, retry_after: str) -> Ending:
-    """For an upgrade that got this HTTP status."""
+def after_refusal(response: Response, has_been_online: bool) -> Ending:
+    """For an upgrade that got this answer.
+
+    Once the agent has been online its URL is known to be right, so an answer that is not the
+    bridge's comes from something in between, such as an ingress that is reloading.
+    """
+    status = response.status_code
     if status == 401:
         return Stopped(ErrorCode.UNAUTHORIZED, "the cookie is not that of a valid login session")
-    if status == 403:
+    if status == 403 and (not has_been_online or _is_from_bridge(response)):
         return Stopped("forbidden", "the bridge forbids this connection; it may require TLS")
-    if status not in (408, 429) and status < 500:
+    if status not in (408, 429) and status < 500 and not has_been_online:
         return Stopped("not_a_bridge", f"BRIDGE_URL leads to no bridge: HTTP status {status}")
+    retry_after = "".join(response.headers.get_all("Retry-After")[:1])
     wait = min(float(retry_after), LONGEST_RETRY_AFTER) if retry_after.isdecimal() else 0
     code = ErrorCode.RATE_LIMITED if status == 429 else ErrorCode.SERVICE_UNAVAILABLE
-    return Unreachable(f"the bridge turned the connection away with status {status}", code, wait)
+    return Unreachable(f"the connection was turned away with HTTP status {status}", code, wait)
+
+
+def _is_from_bridge(response: Response) -> bool:
+    try:
+        return msgspec.json.decode(response.body, type=Body[Any]).code == response.status_code
+    except (ValueError, RecursionError):
+        return False
