@@ -1,34 +1,36 @@
-"""Keeps the garbage collector's pauses short, however many connections there are.
+"""Settings for the garbage collector, and the return of freed memory.
 
-A full collection walks every live object. So once one grows slow, its survivors are frozen, and
-later ones pass over them. A frozen connection is still freed when it ends, by reference counts.
+Only what exists at start-up is frozen. Freezing later would shorten full collections, but it would
+also keep every handshake in flight for good, since those are reference cycles.
 """
 
+import asyncio
+import ctypes
 import gc
-from time import monotonic
+from collections.abc import Callable
 
+# Routing makes many short-lived objects, and collecting after Python's default of 700 is wasted.
 YOUNG_OBJECTS = 5000
-SLOW_SECONDS = 0.008
-# A request that is in flight at a freeze leaves a little cyclic garbage. Thawing bounds it, at the
-# price of one long pause in about a million connections.
-FREEZES_PER_THAW = 1000
+FEW_SOCKETS = 100
 
-
-class _Freezer:
-    def __init__(self) -> None:
-        self._started = 0.0
-        self._freezes = 0
-
-    def __call__(self, phase: str, facts: dict[str, int]) -> None:
-        if phase == "start":
-            self._started = monotonic()
-        elif facts["generation"] > 0 and monotonic() - self._started > SLOW_SECONDS:
-            self._freezes += 1
-            gc.freeze() if self._freezes % FREEZES_PER_THAW else gc.unfreeze()
+# glibc keeps freed pages, such as those of TLS buffers, until asked. Other C libraries do not.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _padding: 0)
 
 
 def shorten_pauses() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS, 1, 1)
-    gc.callbacks.append(_Freezer())
+
+
+async def release_memory(count_sockets: Callable[[], int]) -> None:
+    """Give memory back to the system whenever most of the sockets have gone."""
+    peak = 0
+    while True:
+        await asyncio.sleep(1)
+        count = count_sockets()
+        peak = max(peak, count)
+        if count < (peak - FEW_SOCKETS) / 2:
+            peak = count
+            gc.collect()
+            _malloc_trim(0)

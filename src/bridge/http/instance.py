@@ -15,7 +15,7 @@ import uvloop
 from bridge import logs
 from bridge.actors.node import Node
 from bridge.http.app import VERSION, create_app
-from bridge.http.collector import shorten_pauses
+from bridge.http.collector import release_memory, shorten_pauses
 from bridge.http.cors import Cors
 from bridge.http.gate import Gate
 from bridge.http.http_sockets import HttpSockets
@@ -137,6 +137,7 @@ class Instance:
             node.spawn(main.serve(self._main, self._tls))
             node.spawn(ops.serve(self._ops))
             shorten_pauses()
+            node.spawn(release_memory(lambda: len(node.connections) + len(main.state.connections)))
             log.info("bridge.started", url=self.url, ops_url=self.ops_url, version=VERSION)
             if not (self._tls or settings.trusted_proxies or settings.allow_insecure_loopback):
                 advice = "set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES"
