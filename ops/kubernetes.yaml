@@ -27,7 +27,7 @@ spec:
             matchLabels: {app: monkeycode-bridge}
       containers:
         - name: bridge
-          image: monkeycode-bridge:0.1.0 # yours
+          image: monkeycode-bridge:0.2.0 # yours
           envFrom:
             # BRIDGE_DATABASE_URL, BRIDGE_REDIS_URL and BRIDGE_SESSION_REDIS_URL.
             - secretRef: {name: monkeycode-bridge}

@@ -1,6 +1,8 @@
 """`bridge dev`: the same app and actors on local stores, on loopback only."""
 
 import argparse
+import os
+import signal
 from pathlib import Path
 
 from bridge.cli.server_options import ALL_SETTINGS, add_settings, one_line_errors, read_settings
@@ -24,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not any(map(os.isatty, (0, 1, 2))):  # In a terminal, SIGHUP means that it was closed.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
     import asyncio
 
     import platformdirs

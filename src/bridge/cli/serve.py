@@ -1,6 +1,7 @@
 """`bridge serve`: a production instance."""
 
 import argparse
+import signal
 
 from bridge.cli.server_options import add_settings, one_line_errors, read_settings
 
@@ -10,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # With TLS, it later reloads the certificate.
     with one_line_errors():
         settings = read_settings(arguments)
         settings.require_production()

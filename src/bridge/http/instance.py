@@ -1,7 +1,6 @@
 """One running instance: its process, its two ports and its node, from start to shutdown."""
 
 import asyncio
-import os
 import resource
 import signal
 import socket
@@ -87,11 +86,6 @@ def _url(bound: socket.socket, scheme: str = "http") -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _ends_with_its_terminal(settings: Settings) -> bool:
-    """True of `bridge dev`, the only instance without a database URL, when run in a terminal."""
-    return not settings.database_url and any(map(os.isatty, (0, 1, 2)))
-
-
 def _on_hangup(callback: Callable[[], None]) -> None:
     """Not the loop's own handler: closing the loop would make SIGHUP fatal again."""
     loop = asyncio.get_running_loop()
@@ -102,8 +96,6 @@ class Instance:
     """Checks what it can at once, so that a bad setting is not found after waiting for a store."""
 
     def __init__(self, settings: Settings) -> None:
-        if not _ends_with_its_terminal(settings):
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         allowed = connections_allowed(raise_file_limit())
         if settings.max_connections > allowed:
             raise BadSetting("max_connections", f"exceeds the {allowed} that the file limit allows")
