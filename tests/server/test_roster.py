@@ -1,6 +1,6 @@
 """A rule whose trigger, two clocks on one millisecond, cannot be arranged from outside."""
 
-from bridge.actors import roster as rules
+from bridge.actors.directory import rules
 from bridge.protocol.frames import Hello, Profile
 from bridge.store.registry import Roster
 from tests.support.wire import PROFILE, new_id

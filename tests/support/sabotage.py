@@ -2,7 +2,10 @@
 
 import sys
 
-from bridge.actors import connection, directory, pubsub, router
+from bridge.actors.connection import actor as connection
+from bridge.actors.directory import actor as directory
+from bridge.actors.pubsub import actor as pubsub
+from bridge.actors.router import actor as router
 from bridge.cli import main
 from bridge.store import bus_redis
 from bridge.store.errors import StoreUnavailable

@@ -10,15 +10,15 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from bridge.actors.connection import OPEN, ConnectionActor
-from bridge.actors.directory import DirectoryActor
+from bridge.actors.connection.actor import OPEN, ConnectionActor
+from bridge.actors.directory.actor import DirectoryActor
 from bridge.logs import audit
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.store.errors import StoreUnavailable
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
+    from bridge.actors.supervisor import Node
 
 SLOT_SECONDS = 1.0
 # How often `last_seen_at` is stored for an endpoint that stays online, in case its instance dies.

@@ -9,7 +9,7 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, InternalServerException
 from litestar.types import ASGIApp
 
-from bridge.actors.node import Node
+from bridge.actors.supervisor import Node
 from bridge.http import rest
 from bridge.http.connect import connect, connect_without_upgrade
 from bridge.http.gate import Denied, Gate, unavailable

@@ -18,8 +18,8 @@ from msgspec import Struct
 from bridge.metrics import ACTOR_KINDS
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
     from bridge.actors.runtime import Actor, Kind
+    from bridge.actors.supervisor import Node
 
 T = TypeVar("T")
 

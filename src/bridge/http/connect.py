@@ -7,9 +7,9 @@ from litestar import WebSocket, get, websocket
 from litestar.connection import Request
 
 from bridge import metrics
-from bridge.actors.connection import ConnectionActor
-from bridge.actors.node import Node
-from bridge.actors.rates import charge_connection
+from bridge.actors.connection.actor import ConnectionActor
+from bridge.actors.connection.rates import charge_connection
+from bridge.actors.supervisor import Node
 from bridge.http.gate import Denied, Gate, unavailable
 from bridge.http.listener import Upgrade
 from bridge.logs import log_crash

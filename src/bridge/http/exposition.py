@@ -24,7 +24,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from bridge import metrics
-from bridge.actors.node import Node
+from bridge.actors.supervisor import Node
 from bridge.http.app import VERSION
 from bridge.http.census import Totals, add_up, in_slices
 from bridge.http.listener import file_limit

@@ -8,7 +8,7 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
-from bridge.actors.node import Node
+from bridge.actors.supervisor import Node
 from bridge.logs import audit
 from bridge.protocol.rules import SESSION_COOKIE, is_uuid
 from bridge.settings import canonical_origin

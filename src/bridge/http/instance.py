@@ -12,7 +12,7 @@ from typing import Any
 import uvloop
 
 from bridge import logs
-from bridge.actors.node import Node
+from bridge.actors.supervisor import Node
 from bridge.http.app import VERSION, create_app
 from bridge.http.collector import release_memory, shorten_pauses
 from bridge.http.cors import Cors

@@ -14,7 +14,7 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
 from litestar.types import ASGIApp
 
-from bridge.actors.node import Node
+from bridge.actors.supervisor import Node
 from bridge.http.census import BadQuery, Query, Report, survey
 from bridge.http.exposition import scrape
 from bridge.http.methods import with_head_and_allow

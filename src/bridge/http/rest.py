@@ -10,7 +10,8 @@ from litestar import Request, Router, get, patch, post
 from litestar.params import PathParameter
 from msgspec.structs import asdict
 
-from bridge.actors import directory, roster
+from bridge.actors.directory import actor as directory
+from bridge.actors.directory import rules as roster
 from bridge.actors.runtime import Ask, NoAnswer
 from bridge.http.gate import Denied, unavailable
 from bridge.protocol import rest, rules

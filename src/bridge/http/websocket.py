@@ -1,6 +1,6 @@
 """A WebSocket on an upgraded transport: the rules of RFC 6455 that picows leaves to its caller.
 
-Implements `bridge.actors.socket.Socket`. Frames go straight between here and a connection's
+Implements `bridge.actors.connection.socket.Socket`. Frames go straight between here and a connection's
 actor, since ASGI would hide pongs, back-pressure and abort.
 """
 
@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from bridge.actors.socket import SocketListener
+from bridge.actors.connection.socket import SocketListener
 from bridge.http.frame_parser import Frame, FrameParser, ParserPool
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.rules import MAX_FRAME_BYTES

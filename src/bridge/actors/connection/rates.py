@@ -13,7 +13,7 @@ from bridge.protocol.rules import ABUSE_SECONDS, BURST_SECONDS, CALM_SECONDS
 from bridge.store.errors import StoreUnavailable
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
+    from bridge.actors.supervisor import Node
 
 CONNECT_BURST_SECONDS = 12.0
 

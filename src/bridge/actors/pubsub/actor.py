@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from bridge import metrics
-from bridge.actors.parcel import Parcel
+from bridge.actors.router.outcomes import Parcel
 from bridge.actors.runtime import Actor
 from bridge.logs import log
 from bridge.protocol import problems
@@ -29,7 +29,7 @@ from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import FENCE_SECONDS, Presence
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
+    from bridge.actors.supervisor import Node
 
 PROBE_SECONDS = 0.25
 # A probe that came back proves that nothing published before it was missed. It counts this long.

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from bridge.actors import roster as rules
-from bridge.actors.connection import JOINING, ConnectionActor
-from bridge.actors.intake import Intake
-from bridge.actors.rates import UserRates
+from bridge.actors.connection.actor import JOINING, ConnectionActor
+from bridge.actors.connection.inbound import Intake
+from bridge.actors.connection.rates import UserRates
+from bridge.actors.directory import rules
 from bridge.actors.runtime import Actor, Ask
 from bridge.logs import audit
 from bridge.protocol import problems
@@ -27,7 +27,7 @@ from bridge.store.leases import Presence
 from bridge.store.registry import Endpoint, Roster
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
+    from bridge.actors.supervisor import Node
 
 # Long enough for small rate debts, which the store never hears of, to be paid.
 LINGER_SECONDS = 1.0

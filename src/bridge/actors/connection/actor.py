@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Final
 from msgspec import Struct
 
 from bridge import metrics
-from bridge.actors.intake import Intake
-from bridge.actors.parcel import Parcel
+from bridge.actors.connection.inbound import Intake
+from bridge.actors.connection.send_queue import WRITE_BYTES, SendQueue
+from bridge.actors.connection.socket import Socket
+from bridge.actors.router.outcomes import Parcel
 from bridge.actors.runtime import Actor, Backlog
-from bridge.actors.send_queue import WRITE_BYTES, SendQueue
-from bridge.actors.socket import Socket
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected, encode
 from bridge.protocol.hello import read_hello
 
 if TYPE_CHECKING:
-    from bridge.actors.directory import DirectoryActor
-    from bridge.actors.node import Node
+    from bridge.actors.directory.actor import DirectoryActor
+    from bridge.actors.supervisor import Node
 
 FRAMES_PER_TURN = 128
 UNREAD_BYTES = 512 * 1024

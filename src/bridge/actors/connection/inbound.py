@@ -5,14 +5,14 @@ from time import time
 from typing import TYPE_CHECKING
 
 from bridge import metrics
-from bridge.actors.parcel import Parcel
-from bridge.actors.rates import Allowance
+from bridge.actors.connection.rates import Allowance
+from bridge.actors.router.outcomes import Parcel
 from bridge.protocol import problems
 from bridge.protocol.envelope import readable_id, stamp
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
+    from bridge.actors.supervisor import Node
 
 
 class Intake:

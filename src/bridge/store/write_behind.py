@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from bridge.store.errors import StoreUnavailable
 
 if TYPE_CHECKING:
-    from bridge.actors.node import Node
+    from bridge.actors.supervisor import Node
 
 BATCH = 500
 RETRY_SECONDS = 0.25

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from bridge.actors import roster as rules
-from bridge.actors.parcel import Parcel
-from bridge.actors.pubsub import Barrier, Bounce, Passed, PubSubActor
+from bridge.actors.directory import rules
+from bridge.actors.pubsub.actor import Barrier, Bounce, Passed, PubSubActor
+from bridge.actors.router.outcomes import Parcel
 from bridge.actors.runtime import Actor
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
@@ -23,8 +23,8 @@ from bridge.store.leases import Lease, Presence
 from bridge.store.registry import Roster
 
 if TYPE_CHECKING:
-    from bridge.actors.connection import ConnectionActor
-    from bridge.actors.node import Node
+    from bridge.actors.connection.actor import ConnectionActor
+    from bridge.actors.supervisor import Node
 
 
 class Attach(Struct):

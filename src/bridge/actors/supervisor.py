@@ -11,23 +11,23 @@ from time import monotonic
 from typing import Any, cast
 
 from bridge import metrics
-from bridge.actors.change_audit import AuditedRegistry
-from bridge.actors.connection import ConnectionActor
-from bridge.actors.departures import Departures
-from bridge.actors.directory import DirectoryActor
+from bridge.actors.connection.actor import ConnectionActor
+from bridge.actors.connection.send_queue import QueueBudget
+from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.heartbeat import Heartbeat
-from bridge.actors.parcel import Ledger
-from bridge.actors.pubsub import PubSubActor
-from bridge.actors.router import RouterActor
+from bridge.actors.pubsub.actor import PubSubActor
+from bridge.actors.router.actor import RouterActor
+from bridge.actors.router.outcomes import Ledger
 from bridge.actors.runtime import Scheduler
-from bridge.actors.send_queue import QueueBudget
 from bridge.logs import log, log_crash
 from bridge.protocol import frames, problems
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.rules import BURST_SECONDS, MAX_FRAME_BYTES, unix_ms
 from bridge.settings import Settings
 from bridge.store import Stores
+from bridge.store.audited import AuditedRegistry
 from bridge.store.leases import Presence
+from bridge.store.write_behind import Departures
 
 RESTART_SECONDS = 0.25
 DRAIN_SECONDS = 7.0

@@ -1,0 +1,1 @@
+"""One socket: its states and deadlines, its inbound checks, and its send queue."""

@@ -1,0 +1,1 @@
+"""The endpoints of one user: admission, management and snapshots."""

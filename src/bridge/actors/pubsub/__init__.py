@@ -1,0 +1,1 @@
+"""The subscription of this instance, and its traffic with other instances."""

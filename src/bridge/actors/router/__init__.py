@@ -1,0 +1,1 @@
+"""The route table, and the count of what became of each message."""
