@@ -15,7 +15,7 @@ from tests.support.wire import Endpoint
 WITHOUT_OTHER_LIMITS = """
 import socket, sys, threading
 from bridge.cli import client_run, main
-from bridge.client import link, session
+from bridge.client._internal import link, session
 link.OPEN_SECONDS = session.WELCOME_SECONDS = client_run.CLOSE_TIMEOUT = 1000
 socket.getaddrinfo = lambda *_: threading.Event().wait()
 sys.exit(main())

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from bridge.client import RemoteError, inbox
+from bridge.client import RemoteError
+from bridge.client._internal import inbox
 from tests.client.harness import OTHER, PEER
 from tests.support.deployment import MARKER
 from tests.support.wire import MAX_FRAME, eventually

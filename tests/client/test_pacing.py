@@ -6,7 +6,7 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bridge.client.pacing import Pacer
+from bridge.client._internal.pacing import Pacer
 from bridge.protocol.frames import Limits
 from tests.client.harness import PEER, sees
 from tests.support.wire import MAX_FRAME, eventually

@@ -11,7 +11,7 @@ import trustme
 import truststore
 
 from bridge.client import Agent, Management, Misconfigured, Unreachable
-from bridge.client.access import Access
+from bridge.client._internal.access import Access
 from tests.client.harness import COOKIE
 from tests.support.deployment import Certificate, Production, User
 from tests.support.process import BRIDGE

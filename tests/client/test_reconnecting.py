@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 
-from bridge.client import Agent, Backoff, NotDelivered, State, Stopped, Unreachable, session
+from bridge.client import Agent, Backoff, NotDelivered, State, Stopped, Unreachable
+from bridge.client._internal import session
 from tests.client.harness import COOKIE, OTHER, PEER, view
 from tests.support.servers import free_port
 from tests.support.wire import eventually

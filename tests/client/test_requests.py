@@ -6,7 +6,7 @@ import json
 import pytest
 
 from bridge.client import NotDelivered, OutcomeUnknown, RemoteError, UnknownTarget
-from bridge.client import pending as pending_module
+from bridge.client._internal import pending as pending_module
 from tests.client.harness import OTHER, PEER
 from tests.support.deployment import MARKER
 from tests.support.wire import MAX_FRAME, eventually, new_id

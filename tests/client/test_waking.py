@@ -9,7 +9,8 @@ import time
 import pytest
 import time_machine
 
-from bridge.client import Agent, Backoff, State, link, session
+from bridge.client import Agent, Backoff, State
+from bridge.client._internal import link, session
 from tests.client.harness import COOKIE, PEER
 from tests.support.proxy import Proxy
 from tests.support.wire import eventually

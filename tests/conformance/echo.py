@@ -5,7 +5,7 @@ import sys
 
 import uvloop
 
-from bridge.http.listener import Listener
+from bridge.http.transport.listener import Listener
 from bridge.protocol.codes import CloseCode
 from tests.support import raw
 

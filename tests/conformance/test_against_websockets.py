@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.protocol import OPEN, SERVER, Protocol
 
-from bridge.http.frame_parser import ParserPool
-from bridge.http.websocket import WebSocket
+from bridge.http.transport.frame_parser import ParserPool
+from bridge.http.transport.websocket import WebSocket
 from tests.conformance.echo import Echo
 from tests.support import raw
 from tests.support.raw import BINARY, CLOSE, CONTINUATION, PING, PONG, TEXT, frame

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from redis import Redis as RedisClient
 
+from bridge.server.store_checks import check_stores
 from bridge.settings import Settings
-from bridge.store.checks import check_stores
 from tests.support.deployment import BRISK, User, log_in
 from tests.support.process import run_bridge
 from tests.support.servers import PASSWORD, Redis, Sentinel

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import pytest
 
+from bridge.server.store_checks import check_stores
 from bridge.settings import Settings
-from bridge.store.checks import check_stores
 from tests.support.process import run_bridge
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD, PgBouncer, Redis, Sentinel, free_port

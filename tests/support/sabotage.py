@@ -7,8 +7,8 @@ from bridge.actors.directory import actor as directory
 from bridge.actors.pubsub import actor as pubsub
 from bridge.actors.router import actor as router
 from bridge.cli import main
-from bridge.store import bus_redis
 from bridge.store.errors import StoreUnavailable
+from bridge.store.redis import bus as bus_redis
 
 POISON = "poison"
 COMMAND = (sys.executable, "-m", "tests.support.sabotage")

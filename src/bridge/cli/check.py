@@ -10,7 +10,12 @@ from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 
 from bridge.cli import EXIT_FAILURE
-from bridge.cli.server_options import ALL_SETTINGS, add_settings, one_line_errors, read_settings
+from bridge.cli.shared.server_options import (
+    ALL_SETTINGS,
+    add_settings,
+    one_line_errors,
+    read_settings,
+)
 from bridge.settings import BadSetting, Settings, variable
 
 FEW_CONNECTIONS = 4096
@@ -31,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import asyncio
 
-    from bridge.store.checks import check_stores
+    from bridge.server.store_checks import check_stores
 
     findings = [*_spelling(), *_addresses(settings), _transport(settings), _files(settings)]
     findings += asyncio.run(check_stores(settings))
@@ -76,7 +81,7 @@ def _transport(settings: Settings) -> Finding:
 
 
 def _certificate(settings: Settings) -> Finding:
-    from bridge.http.tls import load_tls, validity
+    from bridge.server.tls import load_tls, validity
 
     try:
         context, (begins, ends) = load_tls(settings), validity(settings)
@@ -112,7 +117,7 @@ def _shake_hands(context: ssl.SSLContext) -> None:
 
 
 def _files(settings: Settings) -> Finding:
-    from bridge.http.instance import connections_allowed, raise_file_limit
+    from bridge.server.instance import connections_allowed, raise_file_limit
 
     files = raise_file_limit()
     allowed = connections_allowed(files)

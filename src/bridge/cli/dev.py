@@ -5,7 +5,12 @@ import os
 import signal
 from pathlib import Path
 
-from bridge.cli.server_options import ALL_SETTINGS, add_settings, one_line_errors, read_settings
+from bridge.cli.shared.server_options import (
+    ALL_SETTINGS,
+    add_settings,
+    one_line_errors,
+    read_settings,
+)
 
 _NOT_FOR_DEV = {
     *("database_url", "redis_url", "session_redis_url", "redis_prefix"),
@@ -33,9 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     import platformdirs
 
-    from bridge.cli.echo import echoing
-    from bridge.http.instance import Instance, run_until_signalled
-    from bridge.store.local import open_stores
+    from bridge.cli.parts.echo import echoing
+    from bridge.server.instance import Instance, run_until_signalled
+    from bridge.store.local.stores import open_stores
 
     folder = arguments.data_dir or platformdirs.user_data_path("monkeycode-bridge") / "dev"
     folder = folder.expanduser()

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from bridge.cli.client_options import TARGET, add_json_flag, wants_json
+from bridge.cli.shared.client_options import TARGET, add_json_flag, wants_json
 
 if TYPE_CHECKING:
     from bridge.protocol.rest import ManagedEndpoint
@@ -30,13 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bridge.cli.client_run import run_command
+    from bridge.cli.shared.client_run import run_command
 
     return run_command(_manage(arguments))
 
 
 async def _manage(arguments: argparse.Namespace) -> None:
-    from bridge.cli.client_output import print_json, print_table
+    from bridge.cli.shared.client_output import print_json, print_table
     from bridge.client import Management, find_endpoint, printable
     from bridge.protocol.rest import RevokedEndpoint
 
@@ -66,7 +66,7 @@ async def _manage(arguments: argparse.Namespace) -> None:
 
 
 def _details(endpoint: "ManagedEndpoint") -> dict[str, str]:
-    from bridge.cli.client_output import local_time, presence
+    from bridge.cli.shared.client_output import local_time, presence
 
     return {
         "Name": endpoint.display_name,

@@ -3,7 +3,7 @@
 import argparse
 
 from bridge.cli import EXIT_INTERRUPTED
-from bridge.cli.server_options import add_settings, one_line_errors, read_settings
+from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bridge.http.instance import run_until_signalled
+    from bridge.server.instance import run_until_signalled
     from bridge.store.production import migrate
 
     status = EXIT_INTERRUPTED

@@ -2,15 +2,15 @@
 
 import argparse
 
-from bridge.cli.client_options import add_message, wants_json
+from bridge.cli.shared.client_options import add_message, wants_json
 
 add_arguments = add_message
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bridge.cli.client_input import read_message
-    from bridge.cli.client_output import print_json
-    from bridge.cli.client_run import Deadline, connected_agent, run_command
+    from bridge.cli.shared.client_input import read_message
+    from bridge.cli.shared.client_output import print_json
+    from bridge.cli.shared.client_run import Deadline, connected_agent, run_command
     from bridge.client import NotDelivered, OutcomeUnknown
 
     method, payload = read_message(arguments)

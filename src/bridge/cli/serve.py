@@ -3,7 +3,7 @@
 import argparse
 import signal
 
-from bridge.cli.server_options import add_settings, one_line_errors, read_settings
+from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         import asyncio
 
-        from bridge.http.instance import Instance, run_until_signalled
+        from bridge.server.instance import Instance, run_until_signalled
         from bridge.store.production import open_stores
 
         instance = Instance(settings)

@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bridge.http.census import BadQuery, Query
-    from bridge.http.ops_terminal import OpsPort, watch
+    from bridge.cli.parts.top_screen import OpsPort, watch
+    from bridge.http.ops.actor_report import BadQuery, Query
 
     if not SECONDS.holds(arguments.interval):
         raise CommandError(f"--interval {SECONDS.rule}", EXIT_USAGE)

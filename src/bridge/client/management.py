@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from bridge.client.access import Access, system_trust
+from bridge.client._internal.access import Access, system_trust
 from bridge.client.errors import ApiError, Unreachable
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint

@@ -11,10 +11,10 @@ from litestar.types import ASGIApp
 
 from bridge.actors.supervisor import Node
 from bridge.http import rest
-from bridge.http.connect import connect, connect_without_upgrade
-from bridge.http.gate import Denied, Gate, unavailable
+from bridge.http.auth import Denied, Gate, unavailable
 from bridge.http.methods import with_head_and_allow
 from bridge.http.openapi import document
+from bridge.http.upgrade import connect, connect_without_upgrade
 from bridge.logs import log_crash
 from bridge.protocol.rest import CODE_NOT_FOUND, Body
 from bridge.protocol.rules import API_PATH

@@ -6,8 +6,8 @@ after Python types. `tests/server/test_openapi.py` compares it with real respons
 
 from typing import Any
 
-from bridge.http.listener import PART_BYTES
 from bridge.http.rest import BODY_BYTES
+from bridge.http.transport.listener import PART_BYTES
 from bridge.protocol import rules
 from bridge.protocol.rest import CODE_ENDPOINT_LIMIT, CODE_NOT_FOUND
 

@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from bridge.actors.directory import actor as directory
 from bridge.actors.directory import rules as roster
 from bridge.actors.runtime import Ask, NoAnswer
-from bridge.http.gate import Denied, unavailable
+from bridge.http.auth import Denied, unavailable
 from bridge.protocol import rest, rules
 from bridge.protocol.alias import BadAlias, clean_alias
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint

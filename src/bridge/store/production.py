@@ -8,16 +8,17 @@ import tenacity
 
 from bridge.logs import log
 from bridge.settings import Settings
-from bridge.store import Stores, postgres
-from bridge.store.bus_redis import RedisBus
+from bridge.store import Stores
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable
-from bridge.store.leases_redis import RedisLeases
-from bridge.store.redis_keys import Keys
-from bridge.store.redis_link import RedisLink
-from bridge.store.redis_server import RedisServer
-from bridge.store.registry_postgres import PostgresRegistry
-from bridge.store.sessions_redis import RedisSessions
-from bridge.store.usage_redis import RedisUsage
+from bridge.store.postgres import database as postgres
+from bridge.store.postgres.registry import PostgresRegistry
+from bridge.store.redis.bus import RedisBus
+from bridge.store.redis.client import RedisLink
+from bridge.store.redis.keys import Keys
+from bridge.store.redis.leases import RedisLeases
+from bridge.store.redis.server import RedisServer
+from bridge.store.redis.sessions import RedisSessions
+from bridge.store.redis.usage import RedisUsage
 
 T = TypeVar("T")
 

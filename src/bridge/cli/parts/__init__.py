@@ -1,0 +1,1 @@
+"""The larger parts of single commands, which `--help` must not load."""

@@ -1,0 +1,1 @@
+"""The operations port: metrics, the report on actors, and the live page."""

@@ -1,0 +1,92 @@
+"""The Litestar app of the operations port. It only reads, and it has no login."""
+
+import base64
+import hashlib
+import re
+from contextlib import suppress
+from importlib.resources import files
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar import Litestar, MediaType, Request, Response, get
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
+from litestar.types import ASGIApp
+
+from bridge.actors.supervisor import Node
+from bridge.http.methods import with_head_and_allow
+from bridge.http.ops.actor_report import BadQuery, Query, Report, survey
+from bridge.http.ops.prometheus import scrape
+from bridge.logs import log_crash
+from bridge.server.tls import ServedCertificate
+
+_PAGE = (files("bridge.http.ops") / "page.html").read_text(encoding="utf-8")
+
+
+def _inline(tag: str) -> str:
+    (source,) = re.findall(f"<{tag}>(.*)</{tag}>", _PAGE, re.DOTALL)
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+_POLICY = (
+    f"default-src 'none'; script-src {_inline('script')}; style-src {_inline('style')}; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+@get("/", media_type=MediaType.HTML, response_headers={"Content-Security-Policy": _POLICY})
+async def page() -> str:
+    return _PAGE
+
+
+@get("/metrics", media_type="text/plain; version=0.0.4")
+async def metrics(request: Request[Any, Any, Any]) -> bytes:
+    return await scrape(request.app.state.node, request.app.state.tls)
+
+
+@get("/actors")
+async def actors(request: Request[Any, Any, Any]) -> Report:
+    try:
+        query = Query.from_text(request.query_params)
+    except BadQuery as error:
+        raise ValidationException(str(error)) from None
+    return await survey(request.app.state.node, query)
+
+
+async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
+    """Any web page can point a name of its own at loopback. It cannot forge the Host header."""
+    server = request.scope["server"]
+    if server and not ip_address(server[0].removeprefix("::ffff:")).is_loopback:
+        return
+    if "host" not in request.headers:  # An HTTP/1.0 monitor. A browser always names the host.
+        return
+    with suppress(ValueError):
+        host = urlsplit(f"//{request.headers['host']}").hostname or ""
+        if host in ("localhost", request.app.state.node.settings.ops_host.lower()):
+            return
+        ip_address(host)
+        return
+    raise PermissionDeniedException("over loopback, the host must be localhost or an IP address")
+
+
+def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Response[dict[str, str]]:
+    if isinstance(error, HTTPException):
+        return Response({"error": error.detail}, status_code=error.status_code)
+    log_crash("request.crashed", error)
+    return Response({"error": "the request failed; see the log"}, status_code=503)
+
+
+def create_ops_app(node: Node, tls: ServedCertificate | None) -> ASGIApp:
+    app = Litestar(
+        [page, metrics, actors],
+        state=State({"node": node, "tls": tls}),
+        before_request=_refuse_rebound_names,
+        exception_handlers={Exception: _answer_failure},
+        response_headers={"X-Content-Type-Options": "nosniff"},
+        openapi_config=None,
+        logging_config=None,
+        debug=False,
+        pdb_on_exception=False,
+    )
+    return with_head_and_allow(app)

@@ -1,0 +1,121 @@
+"""The instance in Prometheus's text format: what it has counted, and gauges read at the scrape."""
+
+import asyncio
+import os
+import platform
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from bridge import metrics
+from bridge.actors.supervisor import Node
+from bridge.http.app import VERSION
+from bridge.http.ops.actor_report import Totals, add_up, in_slices
+from bridge.http.transport.listener import file_limit
+from bridge.server.tls import ServedCertificate
+
+_STARTED_AT = time.time()
+_BY_KIND = {
+    "actors": ("actors", "Live actors."),
+    "messages": ("mailbox_messages", "Messages in all mailboxes, send queues included."),
+    "bytes": ("mailbox_bytes", "Bytes in all mailboxes, send queues included."),
+    "deepest_messages": ("mailbox_deepest_messages", "Messages in the mailbox that has most."),
+    "deepest_bytes": ("mailbox_deepest_bytes", "Bytes in the mailbox that has most."),
+    "oldest_age": ("mailbox_oldest_age_seconds", "Age of the oldest message that waits."),
+}
+
+
+@dataclass
+class _Collected(Collector):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+async def scrape(node: Node, tls: ServedCertificate | None) -> bytes:
+    totals = {name: await add_up(kind) for name, kind in node.scheduler.kinds.items()}
+    gauges = [*_mailboxes(totals), *_instance(node), *_process(await _count_open_files())]
+    gauges.append(_certificate_expiry(tls))
+    text = generate_latest(_Collected(gauges))
+    await asyncio.sleep(0)
+    return text + generate_latest(_Collected([_counted(family) for family in metrics.FAMILIES]))
+
+
+def _counted(family: metrics.Family[Any]) -> Metric:
+    if all(isinstance(series, metrics.Counter) for series in family.series.values()):
+        counters = CounterMetricFamily(family.name, family.meaning, labels=family.labels)
+        for labels, counter in family.series.items():
+            counters.add_metric(labels, counter.value)
+        return counters
+    histograms = HistogramMetricFamily(family.name, family.meaning, labels=family.labels)
+    for labels, histogram in family.series.items():
+        bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        histograms.add_metric(labels, buckets, histogram.total)
+    return histograms
+
+
+def _mailboxes(totals: dict[str, Totals]) -> Iterator[Metric]:
+    for field, (name, meaning) in _BY_KIND.items():
+        gauges = GaugeMetricFamily(f"bridge_{name}", meaning, labels=["kind"])
+        for kind, figures in totals.items():
+            gauges.add_metric([kind], getattr(figures, field))
+        yield gauges
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"bridge_{name}", meaning, value)
+
+
+def _instance(node: Node) -> Iterator[Metric]:
+    budget = node.settings.instance_queue_bytes
+    yield _gauge("connections", "Open WebSockets.", len(node.connections))
+    yield _gauge("connections_limit", "Most WebSockets allowed.", node.settings.max_connections)
+    yield _gauge("send_queue_bytes", "Bytes in all send queues.", budget - node.queue_budget.free)
+    yield _gauge("send_queue_limit_bytes", "Most bytes allowed in all send queues.", budget)
+    yield _gauge("subscription_up", "1 while probes return through Redis.", node.is_subscribed)
+    yield _gauge("draining", "1 while the instance shuts down.", node.is_draining)
+    build = {"version": VERSION, "python": platform.python_version()}
+    yield InfoMetricFamily("bridge_build", "Versions of the bridge and of Python.", build)
+
+
+def _certificate_expiry(tls: ServedCertificate | None) -> Metric:
+    return _gauge(
+        "tls_certificate_expiry_timestamp_seconds",
+        "When the served certificate expires, Unix time; 0 without TLS.",
+        tls.expires_at.timestamp() if tls else 0,
+    )
+
+
+def _process(open_files: int) -> Iterator[Metric]:
+    yield CounterMetricFamily("bridge_process_cpu_seconds", "CPU time used.", time.process_time())
+    yield _gauge("process_start_time_seconds", "When the process started, Unix time.", _STARTED_AT)
+    yield _gauge("process_open_fds", "Open files, sockets included.", open_files)
+    yield _gauge("process_max_fds", "The limit on open files.", file_limit())
+    with suppress(FileNotFoundError):  # Linux only.
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        resident = pages * resource.getpagesize()
+        yield _gauge("process_resident_memory_bytes", "Resident memory.", resident)
+
+
+async def _count_open_files() -> int:
+    # prometheus_client's own process collector lists them all at once, and there is one per socket.
+    with os.scandir("/dev/fd") as files:
+        return sum([len(part) async for part in in_slices(files)])

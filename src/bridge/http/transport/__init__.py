@@ -1,0 +1,1 @@
+"""Sockets: accepting them, HTTP's limits, and the WebSocket protocol."""

@@ -1,0 +1,1 @@
+"""One process: its ports, TLS, signals and start-up checks."""

@@ -1,0 +1,239 @@
+"""What `bridge check` asks of the stores. It runs the code that `bridge serve` runs.
+
+Its PostgreSQL transaction is rolled back, and its Redis keys belong to no real user and expire.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import closing
+from time import monotonic
+from typing import Any, Literal, NamedTuple
+from uuid import uuid4
+
+import asyncpg
+
+from bridge.settings import Settings
+from bridge.store.errors import StoreMisconfigured, StoreUnavailable
+from bridge.store.migrations import pending_migrations
+from bridge.store.postgres import database as postgres
+from bridge.store.postgres.registry import PostgresRegistry
+from bridge.store.postgres.server import NAME, TIMEOUT, Connection, PostgresServer
+from bridge.store.production import own_redis, session_redis
+from bridge.store.redis.bus import RedisBus
+from bridge.store.redis.client import RedisLink, Refusal
+from bridge.store.redis.keys import Keys
+from bridge.store.redis.leases import RedisLeases
+from bridge.store.redis.sessions import LOOKUP_PREFIX, RedisSessions
+from bridge.store.redis.usage import RedisUsage
+from bridge.store.registry import Endpoint
+
+SEARCH_SECONDS = 5.0
+
+_LEASE_TTL = 10.0
+# The remedy for a failure whose reason holds these words.
+_REMEDIES = {
+    "read-only": "Name the primary, and turn default_transaction_read_only off.",
+    "holds a lock": "Find that session in pg_locks, or wait for it to finish.",
+    "is a replica": "Name the master, or its sentinels with redis+sentinel://.",
+    "out of memory": "Raise maxmemory, or give the bridge a Redis of its own.",
+    "save to disk": "Mend its disk, or turn persistence off.",
+    "too few replicas": "Bring the replicas back, or lower min-replicas-to-write.",
+    "Cluster": "Use a single Redis, or one under Sentinel.",
+    "service name": "Use a name that SENTINEL MASTERS lists.",
+    "this user": "Grant the rights that docs/configuration.md lists.",
+}
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "warning", "failed"]
+    fact: str
+    remedy: str = ""
+
+
+async def check_stores(settings: Settings) -> list[Finding]:
+    checks = _postgres(settings), _redis(settings), _sessions(settings)
+    findings = [each for found in await asyncio.gather(*map(_run, checks)) for each in found]
+    # When one Redis serves both purposes, both checks may fail for the same reason.
+    return list(dict.fromkeys(findings))
+
+
+async def _run(check: AsyncIterator[Finding]) -> list[Finding]:
+    findings = []
+    try:
+        async for finding in check:
+            findings.append(finding)
+    except StoreUnavailable as failure:
+        findings.append(Finding("failed", str(failure), _remedy(failure)))
+    return findings
+
+
+def _remedy(failure: StoreUnavailable) -> str:
+    for words, remedy in _REMEDIES.items():
+        if words in str(failure):
+            return remedy
+    if isinstance(failure, StoreMisconfigured):
+        return "Correct that URL, or the server's settings to match it."
+    return "See that the server runs, and that the URL's scheme, host and port lead to it."
+
+
+# PostgreSQL.
+
+
+class _OneConnection(postgres.Database):
+    """Runs the registry's statements in the transaction of the check."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def fetch(self, statement: str, *arguments: object) -> list[Any]:
+        return await self._connection.fetch(statement, *arguments)
+
+
+async def _postgres(settings: Settings) -> AsyncIterator[Finding]:
+    async with postgres.transaction(PostgresServer(settings.database_url)) as connection:
+        version = await postgres.schema_version(connection)
+        schema = f"{NAME}: the schema is at version {version}"
+        try:
+            pending_migrations(version)
+        except StoreMisconfigured:
+            remedy = "Upgrade the bridge to the release that migrated this database."
+            yield Finding("failed", f"{schema}, newer than this bridge knows", remedy)
+            return
+        try:
+            applied = await postgres.apply_migrations(connection, TIMEOUT)
+        except asyncpg.InsufficientPrivilegeError:
+            remedy = "GRANT CREATE on the database, or run `bridge migrate` as its owner."
+            yield Finding("failed", f"{schema}, and this user may not migrate it", remedy)
+            return
+        try:
+            await _use_registry(PostgresRegistry(_OneConnection(connection)))
+        except asyncpg.InsufficientPrivilegeError:
+            remedy = "GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA bridge to this user."
+            yield Finding("failed", f"{NAME}: this user may not read and write the tables", remedy)
+            return
+        if applied:
+            remedy = "Run `bridge migrate`, or let `bridge serve` do that when it starts."
+            yield Finding("warning", f"{schema}, and {applied[-1]} is needed", remedy)
+        else:
+            yield Finding("ok", f"{schema}, the current one; reads and writes work")
+
+
+async def _use_registry(registry: PostgresRegistry) -> None:
+    user, machine = str(uuid4()), str(uuid4())
+    endpoint = Endpoint(machine, "check", "linux", "1", "x64", "1", 1, None, "active", 1, 1, 0, 1)
+    await registry.save(user, endpoint, read_at=0, revision=1)
+    await registry.mark_seen([(user, machine, 2)])
+    await registry.revisions([user])
+    if machine not in (await registry.load(user)).endpoints:
+        raise StoreMisconfigured(f"{NAME}: this user cannot read a row that it has written")
+
+
+# Our Redis.
+
+
+async def _redis(settings: Settings) -> AsyncIterator[Finding]:
+    with closing(RedisLink(own_redis(settings))) as link:
+        name, info = link.server.name, await _info(link)
+        if info.get("cluster_enabled") == "1":
+            raise StoreMisconfigured(f"{name}: Redis Cluster is not supported")
+        for finding in await _run(_use_redis(link, Keys(settings.redis_prefix))):
+            yield finding
+        yield _eviction(name, info)
+
+
+async def _info(link: RedisLink) -> dict[str, str]:
+    """Empty if it is refused. Not CONFIG GET, which most hosted servers refuse."""
+    (reply,) = await link.pipeline([("INFO",)])
+    lines = [] if isinstance(reply, Refusal) else reply.decode(errors="replace").splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+async def _use_redis(link: RedisLink, keys: Keys) -> AsyncIterator[Finding]:
+    user, machine, instance = str(uuid4()), str(uuid4()), f"check-{uuid4().hex}"
+    bus, leases = RedisBus(link, keys), RedisLeases(link, keys, _LEASE_TTL)
+    subscription = await bus.subscribe(instance)
+    try:
+        await subscription.verify()
+        link.accepted(await bus.publish({instance: b"check"}))
+        await leases.claim(user, machine, 1, instance)
+        await leases.renew({user: [1]}, instance)
+        await leases.read(user)
+        await leases.release([(user, machine, 1)])
+        # The refund makes the script delete a bucket, which takes one more command.
+        await RedisUsage(link, keys).settle(user, {"spent": 1, "refunded": -5}, 0)
+        # Redis may hold the scripts today, but they must be loaded again after it restarts.
+        await link.call("SCRIPT", "LOAD", "return 0")
+        async with asyncio.timeout(TIMEOUT):
+            await subscription.receive()  # What was published above.
+            await subscription.receive()  # What the lease script published.
+    except TimeoutError:
+        raise StoreUnavailable(f"{link.server.name}: a published message never arrived") from None
+    finally:
+        await subscription.close()
+    yield Finding("ok", f"{link.server.name}: writes, scripts and Pub/Sub work")
+
+
+def _eviction(name: str, info: dict[str, str]) -> Finding:
+    remedy = "Set maxmemory-policy to noeviction, or give the bridge a Redis of its own."
+    if (policy := info.get("maxmemory_policy")) is None:
+        remedy = "See for yourself that maxmemory-policy is noeviction."
+        return Finding("warning", f"{name}: INFO does not tell the eviction policy", remedy)
+    # Every key of ours expires, so the volatile policies take them as readily as the others.
+    if policy != "noeviction" and info.get("maxmemory") != "0":
+        return Finding("failed", f"{name}: the eviction policy {policy} can drop leases", remedy)
+    return Finding("ok", f"{name}: no lease can be evicted")
+
+
+# MonkeyCode's Redis.
+
+
+async def _sessions(settings: Settings) -> AsyncIterator[Finding]:
+    with closing(RedisLink(session_redis(settings))) as link:
+        await RedisSessions(link).verify()
+        yield await _find_sessions(link)
+
+
+async def _find_sessions(link: RedisLink) -> Finding:
+    name, deadline = link.server.name, monotonic() + SEARCH_SECONDS
+    remedy = "Set BRIDGE_SESSION_REDIS_URL to the Redis and database of MonkeyCode's backend."
+    try:
+        if await _has_a_session(link, deadline):
+            return Finding("ok", f"{name}: MonkeyCode's login sessions are here")
+        absence = "no login sessions in this database"
+    except (Refusal, TimeoutError):
+        absence = "could not search all keys for login sessions"
+    if other := await _database_with_sessions(link, deadline):
+        return Finding("failed", f"{name}: {absence}, but database {other} has some", remedy)
+    return Finding("warning", f"{name}: {absence}", f"{remedy} Or has nobody logged in yet?")
+
+
+async def _database_with_sessions(link: RedisLink, deadline: float) -> str | None:
+    for field in await _info(link):
+        if (number := field.removeprefix("db")).isdigit():
+            try:
+                await link.call("SELECT", number)
+                if await _has_a_session(link, deadline):
+                    return number
+            except (StoreUnavailable, Refusal, TimeoutError):
+                break
+    return None
+
+
+async def _has_a_session(link: RedisLink, deadline: float) -> bool:
+    """Whether some cookie in this database would log a user in.
+
+    Raises `Refusal` if SCAN is not allowed, and `TimeoutError` if the keys are too many.
+    """
+    cursor: Any = 0
+    while monotonic() < deadline:
+        scan = "SCAN", cursor, "MATCH", f"{LOOKUP_PREFIX}*", "COUNT", 2000
+        (reply,) = await link.pipeline([scan])
+        if isinstance(reply, Refusal):
+            raise reply
+        cursor, found = reply
+        cookies = [key.decode("latin-1").removeprefix(LOOKUP_PREFIX) for key in found]
+        if cookies and any((await RedisSessions(link).users(cookies)).values()):
+            return True
+        if cursor == b"0":
+            return False
+    raise TimeoutError

@@ -1,0 +1,1 @@
+"""The stores of `bridge dev`: one SQLite file, and memory."""

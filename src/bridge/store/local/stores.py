@@ -1,0 +1,36 @@
+"""Opening the stores of `bridge dev`: one SQLite file, and memory."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from bridge.store import Stores
+from bridge.store.errors import StoreMisconfigured
+from bridge.store.local.bus import MemoryBus
+from bridge.store.local.database import LocalDatabase
+from bridge.store.local.leases import MemoryLeases
+from bridge.store.local.registry import SqliteRegistry
+from bridge.store.local.sessions import SqliteSessions
+from bridge.store.local.usage import MemoryUsage
+
+
+@contextmanager
+def open_stores(folder: Path) -> Iterator[tuple[Stores, str]]:
+    """The stores, and the developer's login cookie."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            database = stack.enter_context(closing(LocalDatabase(folder / "bridge.sqlite3")))
+        except BlockingIOError:
+            raise StoreMisconfigured(
+                f"another `bridge dev` is using {folder}; stop it, or pass --data-dir"
+            ) from None
+        except (OSError, sqlite3.Error) as error:
+            raise StoreMisconfigured(f"--data-dir cannot be used: {error}") from None
+        bus, sessions = MemoryBus(), SqliteSessions(database)
+        stores = Stores(SqliteRegistry(database), MemoryLeases(bus), bus, MemoryUsage(), sessions)
+        yield stores, sessions.developer_cookie()

@@ -1,0 +1,1 @@
+"""Leases, the bus, usage and login sessions, in Redis."""

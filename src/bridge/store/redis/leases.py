@@ -1,0 +1,71 @@
+"""Leases in Redis: one document for each user, changed only by `leases.lua`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from bridge.store.leases import FENCE_SECONDS, Lease, Presence, Takeover
+from bridge.store.redis.client import RedisLink, Script
+from bridge.store.redis.keys import Keys
+
+decode_presence = msgspec.json.Decoder(Presence).decode
+
+_SCRIPT = Script("leases.lua")
+
+
+class _StoredLease(Lease, frozen=True):
+    expires_at: int = 0
+
+
+class _Stored(msgspec.Struct):
+    revision: int = 0
+    leases: dict[str, _StoredLease] = msgspec.field(default_factory=dict)
+
+
+_decode_stored = msgspec.json.Decoder(_Stored).decode
+
+
+class RedisLeases:
+    def __init__(self, link: RedisLink, keys: Keys, ttl: float) -> None:
+        self._link = link
+        self._keys = keys
+        self._constants = (keys.channel(""), round(ttl * 1000), round(FENCE_SECONDS * 1000))
+
+    async def claim(self, user: str, machine: str, generation: int, instance: str) -> Takeover:
+        return _takeover(*await self._run([(user, "claim", machine, generation, instance)]))
+
+    async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
+        return _takeover(*await self._run([(user, "revoke", machine, generation)]))
+
+    async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:
+        await self._run((user, "release", *lease) for user, *lease in leases)
+
+    async def renew(self, generations: Mapping[str, Sequence[int]], instance: str) -> list[int]:
+        return await self._run((user, "renew", instance, *own) for user, own in generations.items())
+
+    async def announce(self, user: str, revision: int) -> None:
+        await self._run([(user, "announce", revision)])
+
+    async def read(self, user: str) -> Presence:
+        replies = await self._link.pipeline([("GET", self._keys.leases(user)), ("TIME",)])
+        document, (seconds, microseconds) = self._link.accepted(replies)
+        stored, now = (
+            _decode_stored(document or b"{}"),
+            int(seconds) * 1000 + int(microseconds) // 1000,
+        )
+        leases: dict[str, Lease] = {
+            machine: lease if lease.expires_at > now else replace(lease, instance="")
+            for machine, lease in stored.leases.items()
+        }
+        return Presence(user, stored.revision, leases)
+
+    async def _run(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+        return await self._link.evaluate(
+            _SCRIPT, [(self._keys.leases(call[0]), *self._constants, *call) for call in calls]
+        )
+
+
+def _takeover(reply: list[Any]) -> Takeover:
+    return Takeover(bool(reply[0]), [instance.decode() for instance in reply[1:]])

@@ -1,0 +1,173 @@
+"""From a Redis URL to connections: plain or TLS, direct or through Sentinel."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis import exceptions
+from redis.asyncio import Redis
+from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from bridge import metrics
+from bridge.store.errors import StoreMisconfigured, StoreUnavailable, all_failed, log_failure
+from bridge.store.redis import errors as redis_errors
+from bridge.store.urls import StoreUrl, read_url
+
+DRIVER_ERRORS = (exceptions.RedisError, OSError)
+
+_CONNECT_TIMEOUT = 1.5
+_SENTINEL_TIMEOUT = 0.4
+_SENTINEL_PORT = 26379
+# Whatever the URL says: we keep the deadlines, and nothing may be sent twice.
+_FIXED_OPTIONS = {
+    "protocol": 2,
+    "decode_responses": False,
+    "socket_timeout": None,
+    "socket_read_size": 1 << 20,
+    "health_check_interval": 0,
+    "retry_on_timeout": False,
+    "driver_info": None,
+}
+
+
+def _with_tls_advice(failure: StoreUnavailable, uses_tls: bool) -> StoreUnavailable:
+    """When only one side speaks TLS, the server just stays silent or closes the connection."""
+    if uses_tls and re.search("no answer|TLS|closed|reset", str(failure)):
+        return StoreUnavailable(
+            f"{failure} (the URL asks for TLS: does the server lack it, or want ssl_certfile?)"
+        )
+    if not uses_tls and re.search("closed|reset", str(failure)):
+        return StoreUnavailable(f"{failure} (if it expects TLS, begin the URL with rediss)")
+    return failure
+
+
+class _Sentinels:
+    """Asks for a service's master. redis-py's own class hides why each sentinel failed."""
+
+    def __init__(self, url: StoreUrl, service: str, options: dict[str, Any]) -> None:
+        self._name, self._service = url.store, service
+        self._uses_tls = url.scheme.startswith("rediss")
+        shared = {
+            "username": options.pop("sentinel_username", None),
+            "password": options.pop("sentinel_password", None),
+            "ssl": self._uses_tls,
+            "socket_timeout": _SENTINEL_TIMEOUT,
+            "socket_connect_timeout": _SENTINEL_TIMEOUT,
+            "retry": Retry(NoBackoff(), 0),
+            **{name: value for name, value in options.items() if name.startswith("ssl_")},
+        }
+        self._clients: list[tuple[str, Any]] = []
+        for number, address in enumerate((urlsplit(f"//{host}") for host in url.hosts), 1):
+            client = Redis(
+                host=address.hostname or "", port=address.port or _SENTINEL_PORT, **shared
+            )
+            self._clients.append((f"sentinel {number}", client))
+
+    async def master(self) -> tuple[str, int]:
+        """Raises `StoreUnavailable`."""
+        failures: list[StoreUnavailable] = []
+        for name, client in list(self._clients):
+            try:
+                state = (await client.sentinel_masters()).get(self._service)
+            except exceptions.AuthenticationError:
+                reason = "sentinel_password is missing or wrong (percent-encode special characters)"
+                failures.append(StoreMisconfigured(f"{name}: {reason}"))
+                continue
+            except DRIVER_ERRORS as error:
+                failure = redis_errors.describe(name, error)
+                failures.append(_with_tls_advice(failure, self._uses_tls))
+                continue
+            if not state:
+                failures.append(StoreUnavailable(f"{name}: it does not know that service name"))
+            elif not state["is_master"] or state["is_sdown"] or state["is_odown"]:
+                failures.append(StoreUnavailable(f"{name}: it says that the master is down"))
+            else:
+                self._clients.sort(
+                    key=lambda each: each[1] is not client
+                )  # Ask it first next time.
+                return state["ip"], state["port"]
+        raise all_failed(self._name, failures)
+
+
+class RedisServer:
+    def __init__(self, text: str, setting: str, label: str) -> None:
+        self.name = f"Redis ({setting})"
+        self.latency = metrics.store_latency.of(label)
+        self.logs_failures = False  # Start-up and `bridge check` report failures themselves.
+        self.has_answered = False
+        self._errors = metrics.store_errors.of(label)
+        self._sentinels: _Sentinels | None = None
+        url = read_url(self.name, text)
+        self._uses_tls = url.scheme.startswith("rediss")
+        if failure := url.unreadable_file():
+            raise failure
+        try:
+            options = self._read_options(url)
+            self._make: Callable[..., AbstractConnection] = options.pop(
+                "connection_class", Connection
+            )
+            self._options = options | _FIXED_OPTIONS
+            self._make(**self._options)
+        except (ValueError, TypeError, exceptions.RedisError) as error:
+            raise url.refused_parameter(error) from None
+
+    def _read_options(self, url: StoreUrl) -> dict[str, Any]:
+        """Sentinel's form is `redis[s]+sentinel://[user:password@]host,host/service[/db]`."""
+        scheme, _, is_sentinel = url.scheme.partition("+")
+        service, database = "", url.path.strip("/")
+        if is_sentinel:
+            service, _, database = database.partition("/")
+            if not service:
+                raise StoreMisconfigured(
+                    f"{self.name}: the URL must end with /service or /service/0"
+                )
+        elif len(url.hosts) > 1:
+            raise StoreMisconfigured(f"{self.name}: only redis+sentinel:// takes several hosts")
+        if scheme != "unix" and database and not database.isdecimal():
+            raise StoreMisconfigured(f"{self.name}: the URL's database must be a number")
+        direct = replace(url, scheme=scheme, path=f"/{database}")
+        options: dict[str, Any] = {**parse_url(direct.for_host(url.hosts[0]))}
+        if is_sentinel:
+            self._sentinels = _Sentinels(url, service, options)
+        return options
+
+    async def connect(self) -> AbstractConnection:
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                options = self._options
+                if self._sentinels:
+                    host, port = await self._sentinels.master()
+                    options = options | {"host": host, "port": port}
+                connection = self._make(**options)
+                await connection.connect()  # type: ignore[no-untyped-call]
+                return connection
+        except (StoreUnavailable, *DRIVER_ERRORS) as error:
+            raise self.explain(error) from None
+
+    async def has_moved(self, connection: Any) -> bool:
+        """Whether Sentinel names another master. A demoted one goes on answering for a while."""
+        if self._sentinels:
+            with suppress(StoreUnavailable):
+                return await self._sentinels.master() != (connection.host, connection.port)
+        return False
+
+    def describe(self, error: BaseException) -> StoreUnavailable:
+        """Put a driver's error in words that quote nothing."""
+        if isinstance(error, StoreUnavailable):
+            return error
+        failure = redis_errors.describe(self.name, error)
+        return failure if self.has_answered else _with_tls_advice(failure, self._uses_tls)
+
+    def explain(self, error: BaseException) -> StoreUnavailable:
+        """Describe an error, and count and log it."""
+        failure = self.describe(error)
+        self._errors.value += 1
+        if self.logs_failures:
+            log_failure(failure)
+        return failure

@@ -1,0 +1,23 @@
+"""Usage in Redis."""
+
+from collections.abc import Mapping
+from itertools import chain
+
+import msgspec
+
+from bridge.store.redis.client import RedisLink, Script
+from bridge.store.redis.keys import Keys
+
+_SCRIPT = Script("usage.lua")
+_decode_debts = msgspec.json.Decoder(dict[str, float]).decode
+
+
+class RedisUsage:
+    def __init__(self, link: RedisLink, keys: Keys) -> None:
+        self._link = link
+        self._keys = keys
+
+    async def settle(self, user: str, costs: Mapping[str, float], age: float) -> dict[str, float]:
+        call = (self._keys.usage(user), age, *chain.from_iterable(costs.items()))
+        (debts,) = await self._link.evaluate(_SCRIPT, [call])
+        return _decode_debts(debts)
