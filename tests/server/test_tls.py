@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trustme
 
-from tests.operations.scenes import Terminal
+from tests.support.scenes import Terminal
 from tests.support.servers import Redis
 from tests.support.wire import eventually, pair
 

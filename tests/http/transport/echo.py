@@ -1,4 +1,4 @@
-"""`python -m tests.conformance.echo PORT`: the bridge's transport with an echo behind it."""
+"""`python -m tests.http.transport.echo PORT`: the bridge's transport with an echo behind it."""
 
 import socket
 import sys

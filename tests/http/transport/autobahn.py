@@ -1,4 +1,4 @@
-"""`python -m tests.conformance.autobahn PYTHON2`: the Autobahn suite against our transport.
+"""`python -m tests.http.transport.autobahn PYTHON2`: the Autobahn suite against our transport.
 
 The suite needs Python 2.7 with pip, and is installed into a temporary folder.
 """
@@ -25,7 +25,7 @@ class EchoServer(Server):
             f"PYTHONPATH={root}",
             sys.executable,
             "-m",
-            "tests.conformance.echo",
+            "tests.http.transport.echo",
             self.port,
         ]
 

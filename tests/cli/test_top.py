@@ -9,8 +9,8 @@ from threading import Thread
 
 import pytest
 
-from tests.operations.scenes import PATIENT, Terminal, actors, frozen_phone
 from tests.support.process import run_bridge
+from tests.support.scenes import PATIENT, Terminal, actors, frozen_phone
 from tests.support.servers import PASSWORD, free_port
 
 

@@ -10,7 +10,7 @@ from websockets.protocol import OPEN, SERVER, Protocol
 
 from bridge.http.transport.frame_parser import ParserPool
 from bridge.http.transport.websocket import WebSocket
-from tests.conformance.echo import Echo
+from tests.http.transport.echo import Echo
 from tests.support import raw
 from tests.support.raw import BINARY, CLOSE, CONTINUATION, PING, PONG, TEXT, frame
 from tests.support.wire import MAX_FRAME

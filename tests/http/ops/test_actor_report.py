@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from bridge.server.instance import raise_file_limit
-from tests.operations.scenes import PATIENT, actors, frozen_phone, get
 from tests.support.deployment import COOKIE_MARKER, MARKER
 from tests.support.raw import RawClient
+from tests.support.scenes import PATIENT, actors, frozen_phone, get
 from tests.support.servers import Postgres
 from tests.support.wire import Endpoint, eventually, http
 

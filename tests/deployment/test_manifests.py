@@ -7,7 +7,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.ops.programs import OPS, ROOT
+from tests.deployment.programs import OPS, ROOT
 from tests.support.process import run_bridge
 from tests.support.wire import http
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.operations.scenes import PATIENT, Terminal, get
 from tests.support.deployment import UNLIMITED, User
 from tests.support.process import BRIDGE, environment
+from tests.support.scenes import PATIENT, Terminal, get
 from tests.support.wire import Endpoint
 
 

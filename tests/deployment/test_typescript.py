@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.operations.scenes import PATIENT
+from tests.support.scenes import PATIENT
 from tests.support.wire import API, Endpoint, http
 
 SOURCE = Path(__file__).parent / "typescript"

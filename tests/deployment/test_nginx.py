@@ -8,7 +8,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
-from tests.ops.programs import Nginx
+from tests.deployment.programs import Nginx
 from tests.support import wire
 from tests.support.deployment import PUBLIC_URL
 from tests.support.servers import free_port

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.operations.scenes import PATIENT, frozen_phone, get
 from tests.support.deployment import UNLIMITED
 from tests.support.raw import CLOSE, RawClient, fill, frame, stalled_pair
+from tests.support.scenes import PATIENT, frozen_phone, get
 from tests.support.servers import Redis
 from tests.support.wire import Endpoint, eventually, hello, message, new_id, pair, rest, upgrade
 
@@ -85,7 +85,7 @@ async def test_a_lost_redis_shows_while_the_port_goes_on_answering(private, own)
 
 def test_the_reference_lists_every_metric(shared):
     exported = re.findall(r"^# TYPE (\w+)", get(shared(**PATIENT).a, "/metrics").text, re.M)
-    reference = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    reference = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
     documented = re.findall(r"^\| `(bridge_\w+)`", reference, re.M)
     assert set(exported) ^ set(documented) <= {"bridge_process_resident_memory_bytes"}  # Linux's.
 

@@ -8,8 +8,8 @@ import subprocess
 
 import yaml
 
-from tests.operations.scenes import PATIENT, get
-from tests.ops.programs import OPS, ROOT, Prometheus
+from tests.deployment.programs import OPS, ROOT, Prometheus
+from tests.support.scenes import PATIENT, get
 from tests.support.servers import program
 from tests.support.wire import eventually, pair
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from tests.operations.scenes import PATIENT, frozen_phone
+from tests.support.scenes import PATIENT, frozen_phone
 from tests.support.servers import program
 from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id
 
