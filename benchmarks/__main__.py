@@ -8,7 +8,7 @@ from benchmarks import capacity, report
 from benchmarks.relays import RELAYS
 from benchmarks.side_by_side import compare
 from benchmarks.workloads import WORKLOADS
-from bridge.server.instance import raise_file_limit
+from bridge.server.process import raise_file_limit
 
 COMPARED = [*WORKLOADS, *report.UNITS]
 PARTS = [*COMPARED, *capacity.PARTS]

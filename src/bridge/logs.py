@@ -32,6 +32,8 @@ def audit(event: str, **facts: object) -> None:
 
 def log_crash(event: str, error: BaseException, **facts: object) -> None:
     """Log an exception's type and path. Its text and locals may hold a payload or a cookie."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     frames = traceback.walk_tb(error.__traceback__)
     trace = [f"{frame.f_code.co_filename}:{line} {frame.f_code.co_name}" for frame, line in frames]
     log.error(event, exception=type(error).__name__, trace=trace, **facts)

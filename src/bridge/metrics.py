@@ -10,6 +10,11 @@ from bridge.protocol.codes import CloseCode, ErrorCode
 T = TypeVar("T")
 
 ACTOR_KINDS = ("connection", "directory", "router", "pubsub")
+TASKS = (
+    *("pings", "lease_renewals", "login_checks", "revision_checks", "lease_releases"),
+    *("last_seen_updates", "audit_checks", "usage_sharing", "loop_lag"),
+    *("main_port", "ops_port", "tls_reload", "memory_release"),
+)
 STORES = ("postgres", "redis", "sessions")
 
 # Reading the clock for every message would cost more than the message. One in this many is
@@ -80,6 +85,7 @@ def _histogram(
 actor_processed = _counter("actor_processed", "Mailbox messages handled.", kind=ACTOR_KINDS)
 actor_refused = _counter("actor_refused", "Messages that a full mailbox refused.", kind=ACTOR_KINDS)
 actor_crashes = _counter("actor_crashes", "Actors that crashed.", kind=ACTOR_KINDS)
+task_crashes = _counter("task_crashes", "Background tasks that crashed.", task=TASKS)
 actor_wait = _histogram(
     "actor_wait_seconds", "Time a batch waited in its mailbox, sampled.", kind=ACTOR_KINDS
 )

@@ -1,10 +1,12 @@
 """What an actor's crash takes down. The fixtures check that its log record quotes nothing."""
 
+import asyncio
+
 import pytest
 
-from tests.support.deployment import MARKER
-from tests.support.sabotage import COMMAND, POISON
-from tests.support.wire import Endpoint, eventually, is_ready, pair, rest
+from tests.support.deployment import BRISK, MARKER
+from tests.support.sabotage import BROKEN, COMMAND, POISON
+from tests.support.wire import Endpoint, eventually, http, is_ready, pair, rest
 
 
 @pytest.fixture
@@ -59,3 +61,30 @@ async def test_a_crash_in_routing_closes_this_instances_connections(crashing, ki
     for endpoint in desktop, stranger:
         assert await endpoint.ending() == ("service_unavailable", 1013)
     await recovers(deployment, kind, user, desktop, phone)
+
+
+async def test_a_task_that_crashes_is_restarted_and_fails_readiness_while_it_persists(
+    private, request, tmp_path
+):
+    command = ("env", f"PYTHONPATH={request.config.rootpath}", *COMMAND, "crashing-task")
+    deployment = private(count=1, crashes_allowed=True, command=command, cwd=tmp_path, **BRISK)
+    instance, user = deployment.a, deployment.login()
+    desktop, phone = await pair(deployment, user)
+    (tmp_path / BROKEN).touch()
+
+    async def readiness():
+        return (await http(instance, "GET", "/readyz")).json()["message"]
+
+    async def is_failing():
+        return "login_checks" in await readiness()
+
+    await eventually(is_failing)
+    assert instance.metric("bridge_task_crashes_total", task="login_checks") >= 3
+    assert instance.records("task.crashed", task="login_checks", exception="RuntimeError")
+    await asyncio.sleep(BRISK["lease_ttl"])  # The other tasks go on, and so renew the leases.
+    await desktop.reaches(phone)
+
+    (tmp_path / BROKEN).unlink()
+    deployment.logout(user)
+    assert await phone.ending() == ("unauthorized", 4003)
+    await eventually(lambda: is_ready(instance), 30)

@@ -18,7 +18,7 @@ async def test_every_fault_once_breaks_no_promise():
 @pytest.mark.parametrize(
     ("bug", "faults", "symptom"),
     [
-        ("no-generation-check", ["no_fault"] * 2, "was ousted"),
+        ("old-connection-kept", ["no_fault"] * 2, "was ousted"),
         ("retried-publish", ["publish_reply_lost"] * 3, "arrived 2 times"),
     ],
 )

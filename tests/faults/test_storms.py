@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from bridge.server.instance import raise_file_limit
+from bridge.server.process import raise_file_limit
 from tests.support import raw, wire
 from tests.support.deployment import UNLIMITED, User, log_in
 

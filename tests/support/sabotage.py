@@ -1,67 +1,77 @@
-"""`python -m tests.support.sabotage BUG serve ...` runs the bridge with one bug planted in it."""
+"""`python -m tests.support.sabotage BUG serve ...` runs the bridge with one bug planted in it.
 
+Each bug replaces one function. If that no longer exists, the bridge does not start.
+"""
+
+import asyncio
 import sys
+from pathlib import Path
+from pkgutil import resolve_name
+from unittest.mock import patch
 
-from bridge.actors.connection import actor as connection
-from bridge.actors.directory import actor as directory
-from bridge.actors.pubsub import actor as pubsub
-from bridge.actors.router import actor as router
 from bridge.cli import main
 from bridge.store.errors import StoreUnavailable
-from bridge.store.redis import bus as bus_redis
 
 POISON = "poison"
 COMMAND = (sys.executable, "-m", "tests.support.sabotage")
+# While a file of this name is in the working folder, the task that checks logins crashes.
+BROKEN = "broken"
 
 
-def crash_on_poison(actor_class):
-    """The exception quotes all that it can reach, as a careless library's might."""
-    receive = actor_class.receive
+def crashing_on_poison(receive):
+    """The exception quotes payloads and cookies, as a careless library's might."""
+    history = []
 
     def poisoned(actor, batch):
-        if POISON in (seen := repr(batch)):
-            cookies = [each.cookie for each in actor._node.connections]
-            raise RuntimeError(seen, cookies)
+        history.append(repr(batch))
+        if POISON in history[-1]:
+            raise RuntimeError(history)
         return receive(actor, batch)
 
-    actor_class.receive = poisoned
+    return poisoned
 
 
-def skip_generation_checks():
-    """A connection that has lost its lease stays open, and its messages are still believed."""
-    reconcile = router.RouterActor._reconcile
+def crashing_while_broken(check_logins):
+    async def checked(heartbeat, users):
+        if Path(BROKEN).exists():
+            raise RuntimeError(users)
+        await check_logins(heartbeat, users)
 
-    def keep_everyone(actor, user, table):
-        attached, table.connections = table.connections, {}
-        reconcile(actor, user, table)
-        table.connections = attached
-
-    router.RouterActor._reconcile = keep_everyone
-    router._is_superseded = lambda *_: False
+    return checked
 
 
-def retry_publishing():
-    """A publish whose reply was lost is sent again."""
-    publish = bus_redis.RedisBus.publish
-
+def retrying(publish):
     async def insist(bus, batches):
         try:
             return await publish(bus, batches)
         except StoreUnavailable:
             return await publish(bus, batches)
 
-    bus_redis.RedisBus.publish = insist
+    return lambda bus, batches: asyncio.ensure_future(insist(bus, batches))
 
 
 BUGS = {
-    "crashing-connection": lambda: crash_on_poison(connection.ConnectionActor),
-    "crashing-directory": lambda: crash_on_poison(directory.DirectoryActor),
-    "crashing-router": lambda: crash_on_poison(router.RouterActor),
-    "crashing-pubsub": lambda: crash_on_poison(pubsub.PubSubActor),
-    "no-generation-check": skip_generation_checks,
-    "retried-publish": retry_publishing,
+    "crashing-connection": ("actors.connection.actor.ConnectionActor.receive", crashing_on_poison),
+    "crashing-directory": ("actors.directory.actor.DirectoryActor.receive", crashing_on_poison),
+    "crashing-router": ("actors.router.actor.RouterActor.receive", crashing_on_poison),
+    "crashing-pubsub": ("actors.pubsub.actor.PubSubActor.receive", crashing_on_poison),
+    "crashing-task": ("actors.heartbeat.Heartbeat.check_logins", crashing_while_broken),
+    # A connection that has lost its lease stays open.
+    "old-connection-kept": (
+        "actors.router.table.RouteTable.reason_to_close",
+        lambda _: lambda *_: None,
+    ),
+    # Messages from a connection that another instance has replaced or revoked are believed.
+    "old-sender-believed": (
+        "actors.router.table.RouteTable.is_superseded",
+        lambda _: lambda *_: False,
+    ),
+    # A publish whose reply was lost is sent again.
+    "retried-publish": ("store.redis.bus.RedisBus.publish", retrying),
 }
 
 if __name__ == "__main__":
-    BUGS[sys.argv.pop(1)]()
-    sys.exit(main())
+    name, make_replacement = BUGS[sys.argv.pop(1)]
+    original = resolve_name(f"bridge.{name}")
+    with patch(f"bridge.{name}", make_replacement(original)):
+        sys.exit(main())

@@ -1,108 +1,99 @@
-"""Once in each heartbeat interval, for every connection: a ping, and a look at three stores.
+"""What happens once in each heartbeat interval: a ping, and a look at each of three stores.
 
-Users are spread over the slots of a wheel, so the work is even, and each slot needs one batch for
-its leases, one for its logins and one for changes to the registry that nobody announced.
+Users are spread over slots of about a second, so that the work is even and can be batched. The
+four duties run as separate tasks, so that one store's trouble does not delay the others. They keep
+no state but their place in the round, and so lose nothing when they are restarted.
 """
 
 import asyncio
-import itertools
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from bridge.actors.connection.actor import OPEN, ConnectionActor
-from bridge.actors.directory.actor import DirectoryActor
+from bridge.actors import messages
+from bridge.actors.messages import Attach, ConnectedUser, Router
+from bridge.actors.runtime import NoAnswer
 from bridge.logs import audit
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
+from bridge.settings import Settings
+from bridge.store import Stores
 from bridge.store.errors import StoreUnavailable
+from bridge.store.write_behind import WriteBehind
 
-if TYPE_CHECKING:
-    from bridge.actors.supervisor import Node
-
-SLOT_SECONDS = 1.0
-# How often `last_seen_at` is stored for an endpoint that stays online, in case its instance dies.
-BEATS_PER_SIGHTING = 10
+# An endpoint that stays online has `last_seen_at` stored this often, in case its instance dies.
+BEATS_PER_LAST_SEEN = 10
 
 
 class Heartbeat:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
-        self._interval = node.settings.heartbeat_interval
-        slots = min(max(1, round(self._interval / SLOT_SECONDS)), 1000)
-        self._wheel: list[set[DirectoryActor]] = [set() for _ in range(slots)]
-        self._expiries: dict[DirectoryActor, asyncio.TimerHandle] = {}
+    def __init__(
+        self,
+        settings: Settings,
+        stores: Stores,
+        write_behind: WriteBehind,
+        current_routing: Callable[[], tuple[str, Router]],
+    ) -> None:
+        """`current_routing` gives the instance's name and router, which change at a restart."""
+        self._settings, self._stores, self._write_behind = settings, stores, write_behind
+        self._current_routing = current_routing
+        self.slots = min(max(1, round(settings.heartbeat_interval)), 1000)
+        self._slot_seconds = settings.heartbeat_interval / self.slots
+        self._next_tick: dict[Callable[..., object], int] = {}  # For each duty.
 
-    def add(self, directory: DirectoryActor) -> None:
-        self._slot_of(directory).add(directory)
+    async def repeat(self, duty: Callable[[list[ConnectedUser]], Awaitable[None]]) -> None:
+        """A duty that has fallen behind takes all the slots that are due together."""
+        while True:
+            first = self._next_tick.setdefault(duty, self._tick() + 1)
+            await asyncio.sleep(first * self._slot_seconds - monotonic())
+            self._next_tick[duty] = end = max(first, self._tick()) + 1
+            slots = [tick % self.slots for tick in range(first, end)[-self.slots :]]
+            with suppress(StoreUnavailable, NoAnswer):
+                router = self._current_routing()[1]
+                if users := await router.ask(messages.ListUsers(slots), timeout=60):
+                    await duty(users)
 
-    def remove(self, directory: DirectoryActor) -> None:
-        self._slot_of(directory).discard(directory)
-        self.expect_expiry(directory, 0)
+    def _tick(self) -> int:
+        return int(monotonic() / self._slot_seconds)
 
-    def expect_expiry(self, directory: DirectoryActor, in_ms: int) -> None:
-        """Look again when another instance's lease runs out, if that is before the next beat."""
-        if timer := self._expiries.pop(directory, None):
-            timer.cancel()
-        if 0 < in_ms / 1000 < self._interval and not directory.is_stopped:
-            self._expiries[directory] = self._node.scheduler.loop.call_later(
-                in_ms / 1000 + 0.01, lambda: self._node.spawn(self._renew([directory]))
-            )
+    async def ping(self, users: list[ConnectedUser]) -> None:
+        attached, ping = _all_attached(users), messages.Ping()
+        for each in attached:
+            each.connection.tell(ping)
+        # Setting and cancelling a timer for each connection would cost more than the pings.
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._settings.heartbeat_timeout, _check_pongs, attached)
+        if sum(divmod(self._tick(), self.slots)) % BEATS_PER_LAST_SEEN == 0:
+            now = self._stores.registry.now()
+            for each in attached:
+                self._write_behind.mark_seen(each.user, each.machine, now)
 
-    async def run(self) -> None:
-        due = monotonic()
-        for turn in itertools.count():
-            for position, slot in enumerate(self._wheel):
-                due = max(due + self._interval / len(self._wheel), monotonic())
-                await asyncio.sleep(due - monotonic())
-                if directories := [directory for directory in slot if directory.members]:
-                    self._beat(directories, (turn + position) % BEATS_PER_SIGHTING == 0)
+    async def renew_leases(self, users: list[ConnectedUser]) -> None:
+        generations = {each.user: each.claimed for each in users}
+        expiries = await self._stores.leases.renew(generations, self._current_routing()[0])
+        for each, in_ms in zip(users, expiries, strict=True):
+            if 0 < in_ms / 1000 < self._settings.heartbeat_interval:
+                each.attached[0].directory.tell(messages.LeaseExpiring(in_ms))
 
-    def _beat(self, directories: list[DirectoryActor], is_sighting: bool) -> None:
-        node, timeout = self._node, self._node.settings.heartbeat_timeout
-        connections = [each for directory in directories for each in directory.members]
-        pong_due, now = monotonic() + timeout, node.stores.registry.now()
-        for connection in connections:
-            connection.beat(pong_due)
-            if is_sighting:
-                node.departures.mark_seen(connection.user, connection.machine, now)
-        node.scheduler.loop.call_later(timeout, _remind, connections, pong_due)
-        node.spawn(self._renew(directories))
-        node.spawn(self._check_logins(connections))
-        node.spawn(self._check_revisions(directories))
+    async def check_logins(self, users: list[ConnectedUser]) -> None:
+        attached = _all_attached(users)
+        owners = await self._stores.sessions.users(list({each.cookie for each in attached}))
+        for each in attached:
+            if owners.get(each.cookie, each.user) != each.user:
+                audit("endpoint.session_expired", user=each.user, machine_id=each.machine)
+                each.connection.tell(messages.Close(CloseCode.SESSION_ENDED, problems.UNAUTHORIZED))
 
-    def _slot_of(self, directory: DirectoryActor) -> set[DirectoryActor]:
-        return self._wheel[hash(directory.user) % len(self._wheel)]
-
-    async def _renew(self, directories: list[DirectoryActor]) -> None:
-        generations = {
-            directory.user: [m.generation for m in directory.members.values() if m.has_claimed]
-            for directory in directories
-        }
-        with suppress(StoreUnavailable):
-            expiries = await self._node.stores.leases.renew(generations, self._node.pubsub.instance)
-            for directory, in_ms in zip(directories, expiries, strict=True):
-                if in_ms or directory in self._expiries:
-                    self.expect_expiry(directory, in_ms)
-
-    async def _check_logins(self, connections: list[ConnectionActor]) -> None:
-        with suppress(StoreUnavailable):
-            users = await self._node.stores.sessions.users(list({c.cookie for c in connections}))
-            for connection in connections:
-                is_valid = users.get(connection.cookie, connection.user) == connection.user
-                if not is_valid and connection.state is OPEN:
-                    user, machine = connection.user, connection.machine
-                    audit("endpoint.session_expired", user=user, machine_id=machine)
-                    connection.close(CloseCode.SESSION_ENDED, problems.UNAUTHORIZED)
-
-    async def _check_revisions(self, directories: list[DirectoryActor]) -> None:
-        with suppress(StoreUnavailable):
-            revisions = await self._node.stores.registry.revisions([d.user for d in directories])
-            for directory in directories:
-                if (revision := revisions.get(directory.user, 0)) > directory.roster.revision:
-                    directory.note_revision(revision)
+    async def check_revisions(self, users: list[ConnectedUser]) -> None:
+        revisions = await self._stores.registry.revisions([each.user for each in users])
+        for each in users:
+            if (revision := revisions.get(each.user, 0)) > each.revision:
+                each.attached[0].directory.offer(messages.RegistryChanged(revision))
 
 
-def _remind(connections: list[ConnectionActor], pong_due: float) -> None:
-    for connection in connections:
-        connection.remind(pong_due)
+def _all_attached(users: list[ConnectedUser]) -> list[Attach]:
+    return [attach for each in users for attach in each.attached]
+
+
+def _check_pongs(attached: list[Attach]) -> None:
+    check = messages.CheckDeadline()
+    for each in attached:
+        each.connection.tell(check)

@@ -6,10 +6,10 @@ in one turn. A turn that needs I/O returns an awaitable, and the mailbox waits u
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from time import monotonic
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
 
@@ -18,8 +18,9 @@ from bridge.logs import log_crash
 
 M = TypeVar("M")
 R = TypeVar("R")
+M_contra = TypeVar("M_contra", contravariant=True)
 
-# After this long, sockets and timers get their turn.
+# After running actors for this long, the scheduler lets the event loop serve sockets and timers.
 SWEEP_SECONDS = 0.002
 
 
@@ -45,10 +46,24 @@ class Ask(Struct, Generic[R], kw_only=True):
             self.reply.set_exception(error)
 
 
+class Address(Protocol[M_contra]):
+    """All that one actor may do with another. `Actor` explains each method."""
+
+    def tell(self, message: M_contra) -> None: ...
+    def offer(self, message: M_contra) -> bool: ...
+    def tell_later(self, seconds: float, message: M_contra) -> asyncio.TimerHandle: ...
+    def tell_after_others(self, message: M_contra) -> None: ...
+    async def ask(self, question: Ask[R], timeout: float) -> R: ...
+
+
 class Backlog(NamedTuple):
     messages: int
     bytes: int
     since: float  # When the oldest arrived, on the monotonic clock.
+
+    def plus(self, other: "Backlog | None") -> "Backlog":
+        messages, size, since = other or (0, 0, self.since)
+        return Backlog(self.messages + messages, self.bytes + size, min(self.since, since))
 
 
 class Kind:
@@ -70,26 +85,20 @@ class Kind:
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, on_stopped: "Callable[[Actor[Any], bool], None]") -> None:
+        """`on_stopped` is told of each actor that stops, and whether it crashed."""
+        self.on_stopped = on_stopped
         self.loop = asyncio.get_running_loop()
         self.kinds = {name: Kind(name) for name in metrics.ACTOR_KINDS}
         self._ready: deque[Actor[Any] | tuple[Actor[Any], Any]] = deque()
         self._is_due = False
 
-    def tell_after_others(self, actor: "Actor[M]", message: M) -> None:
-        """Deliver a message once every actor that has mail now has had its turn."""
-        self._ready.append((actor, message))
-        self._schedule()
-
-    def _schedule(self) -> None:
+    def wake(self, actor: "Actor[Any] | tuple[Actor[Any], Any]") -> None:
+        """Queue an actor's turn or, given an actor and a message, that message's delivery."""
+        self._ready.append(actor)
         if not self._is_due:
             self._is_due = True
             self.loop.call_soon(self._sweep)
-
-    def wake(self, actor: "Actor[Any]") -> None:
-        self._ready.append(actor)
-        if not self._is_due:
-            self._schedule()
 
     def _sweep(self) -> None:
         ready = self._ready
@@ -139,7 +148,7 @@ class Actor(Generic[M]):
 
     __slots__ = (
         *("kind", "user", "machine", "is_stopped", "processed", "refused", "high_water"),
-        *("_scheduler", "_mailbox", "_since", "_job", "_held"),
+        *("_scheduler", "_mailbox", "_since", "_job", "_held", "_task"),
     )
 
     def __init__(self, scheduler: Scheduler, user: str = "") -> None:
@@ -153,13 +162,14 @@ class Actor(Generic[M]):
         self._since = 0.0
         self._job: asyncio.Future[None] | None = None
         self._held: tuple[list[M], float] | None = None
+        self._task: asyncio.Task[None] | None = None
         self.kind.live.add(self)
 
     def receive(self, batch: list[M]) -> Awaitable[None] | None:
         raise NotImplementedError
 
     def on_stop(self, unhandled: list[M]) -> None:
-        """The one clean-up, for a stop, a crash and a cancellation alike."""
+        """Clean up. This runs once, after a stop, a crash or a cancellation."""
 
     def tell(self, message: M) -> None:
         mailbox = self._mailbox
@@ -169,7 +179,7 @@ class Actor(Generic[M]):
             self._since = monotonic()
             self._scheduler.wake(self)
         elif len(mailbox) == 2 * self.CAPACITY:
-            # Not at once: the caller may be in the middle of something that our clean-up touches.
+            # The crash comes later, since our clean-up may touch what the caller is working on.
             self._scheduler.loop.call_soon(self.crash, MailboxOverflow())
         mailbox.append(message)
 
@@ -179,6 +189,13 @@ class Actor(Generic[M]):
             return False
         self.tell(message)
         return True
+
+    def tell_later(self, seconds: float, message: M) -> asyncio.TimerHandle:
+        return self._scheduler.loop.call_later(seconds, self.tell, message)
+
+    def tell_after_others(self, message: M) -> None:
+        """Deliver a message once every actor that has mail now has had its turn."""
+        self._scheduler.wake((self, message))
 
     async def ask(self, question: Ask[R], timeout: float) -> R:
         if not self.offer(question):  # type: ignore[arg-type]
@@ -198,19 +215,29 @@ class Actor(Generic[M]):
             self.processed -= len(messages)
             self.kind.processed.value -= len(messages)
 
+    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run one task beside the turns. It ends with the actor, and its crash is the actor's."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.crash(error)
+
+        self._task = self._scheduler.loop.create_task(work)
+        self._task.add_done_callback(on_done)
+
     def count_refused(self, count: int) -> None:
         self.refused += count
         self.kind.refused.value += count
 
-    def stop(self, in_hand: list[M] | None = None) -> None:
+    def stop(self, in_hand: list[M] | None = None, has_crashed: bool = False) -> None:
         if self.is_stopped:
             return
         self.is_stopped = True
         self.kind.live.discard(self)
         unhandled = [*(in_hand or ()), *self._unfinished()]
         self._mailbox, self._held = [], None
-        if self._job:
-            self._job.cancel()
+        for running in filter(None, (self._job, self._task)):
+            running.cancel()
         for message in unhandled:
             if isinstance(message, Ask):
                 message.fail(NoAnswer())
@@ -218,12 +245,13 @@ class Actor(Generic[M]):
             self.on_stop(unhandled)
         except Exception as error:
             log_crash("actor.cleanup_failed", error, kind=self.KIND, user=self.user)
+        self._scheduler.on_stopped(self, has_crashed)
 
     def crash(self, error: BaseException, in_hand: list[M] | None = None) -> None:
         if not self.is_stopped:
             self.kind.crashes.value += 1
             log_crash("actor.crashed", error, kind=self.KIND, user=self.user, machine=self.machine)
-            self.stop(in_hand)
+            self.stop(in_hand, has_crashed=True)
 
     def backlog(self) -> Backlog | None:
         """What waits, with any batch that is held for I/O. Messages with a `size` have bytes."""

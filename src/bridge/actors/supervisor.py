@@ -1,171 +1,157 @@
-"""One instance's actors, and their supervision.
+"""Builds one instance's actors and tasks, hands each its addresses, and restarts them.
 
-Connections and directories stand alone, and are made again on demand. The router and the pub/sub
-actor stand or fall together, and every connection with them: a new pair starts from nothing, so no
-route can outlive a gap in the subscription.
+Connections and directories are made on demand, and a crash of one affects no other user. The router
+and the pub/sub actor restart together, and all connections and directories end with them, so that
+no route outlives a gap in the subscription. A task that crashes is restarted alone.
 """
 
 import asyncio
-from collections.abc import Coroutine
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from functools import partial
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from bridge import metrics
-from bridge.actors.connection.actor import ConnectionActor
+from bridge.actors.connection.actor import ConnectionActor, ConnectionServices
 from bridge.actors.connection.send_queue import QueueBudget
+from bridge.actors.connection.socket import Socket
 from bridge.actors.directory.actor import DirectoryActor
+from bridge.actors.directory.state import DirectoryServices
 from bridge.actors.heartbeat import Heartbeat
+from bridge.actors.messages import Close, Directory
 from bridge.actors.pubsub.actor import PubSubActor
+from bridge.actors.pubsub.subscription import SubscriptionStatus
+from bridge.actors.rates import RateLimiter
+from bridge.actors.restarts import FIRST_DELAY, CrashHistory, keep_running
 from bridge.actors.router.actor import RouterActor
-from bridge.actors.router.outcomes import Ledger
-from bridge.actors.runtime import Scheduler
-from bridge.logs import log, log_crash
-from bridge.protocol import frames, problems
+from bridge.actors.router.outcomes import Outcomes
+from bridge.actors.runtime import Actor, Scheduler
+from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
-from bridge.protocol.rules import BURST_SECONDS, MAX_FRAME_BYTES, unix_ms
 from bridge.settings import Settings
 from bridge.store import Stores
-from bridge.store.audited import AuditedRegistry
-from bridge.store.leases import Presence
-from bridge.store.write_behind import Departures
+from bridge.store.audited import AuditedWriter
+from bridge.store.write_behind import WriteBehind
 
-RESTART_SECONDS = 0.25
-DRAIN_SECONDS = 7.0
+SHUTDOWN_SECONDS = 7.0
 _LAG_INTERVAL = 0.1
 
 
-class Node:
-    router: RouterActor
-    pubsub: PubSubActor
-
+class Supervisor:
     def __init__(self, settings: Settings, stores: Stores) -> None:
-        self.settings = settings
-        self.stores = stores
-        self.scheduler = Scheduler()
-        self.connections = cast(set[ConnectionActor], self.scheduler.kinds["connection"].live)
+        self.settings, self.stores = settings, stores
+        self.scheduler = Scheduler(self._on_stopped)
+        self.connections = self.scheduler.kinds["connection"].live
         self.queue_budget = QueueBudget(settings)
-        self.ledger = Ledger(is_verbose=settings.log_level == "debug")
-        self.heartbeat = Heartbeat(self)
-        self.departures = Departures(self)
-        self.audited = AuditedRegistry(stores.registry)
+        self.limiter = RateLimiter(settings, stores.usage)
+        self.subscription = SubscriptionStatus()
         self.is_draining = False
-        self.first_subscribed = asyncio.Event()
 
+        self._outcomes = Outcomes(is_verbose=settings.log_level == "debug")
+        self._writer = AuditedWriter(stores.registry)
+        self._write_behind = WriteBehind(stores.registry, stores.leases, settings.lease_ttl)
+        self._heartbeat = heartbeat = Heartbeat(
+            settings, stores, self._write_behind, lambda: (self._instance, self._router)
+        )
         self._directories: dict[str, DirectoryActor] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._is_stopped = False
-        self._last_failure = ""
-        self._terms = _terms_of_welcome(settings)
+        self._crashes: defaultdict[str, CrashHistory] = defaultdict(CrashHistory)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._restart: asyncio.TimerHandle | None = None
 
-        self._start_routing(delay=0)
-        self.spawn(self.heartbeat.run())
-        self.spawn(self.audited.run())
-        self.spawn(_measure_loop_lag())
+        self._start_routing()
+        self.supervise("pings", partial(heartbeat.repeat, heartbeat.ping))
+        self.supervise("lease_renewals", partial(heartbeat.repeat, heartbeat.renew_leases))
+        self.supervise("login_checks", partial(heartbeat.repeat, heartbeat.check_logins))
+        self.supervise("revision_checks", partial(heartbeat.repeat, heartbeat.check_revisions))
+        self.supervise("lease_releases", self._write_behind.write_releases)
+        self.supervise("last_seen_updates", self._write_behind.write_last_seen)
+        self.supervise("audit_checks", self._writer.check_unconfirmed)
+        self.supervise("usage_sharing", self.limiter.share_usage)
+        self.supervise("loop_lag", _measure_loop_lag)
 
     @property
     def is_subscribed(self) -> bool:
-        return monotonic() < self.pubsub.trusted_until
+        return monotonic() < self.subscription.trusted_until
 
     @property
     def is_serving(self) -> bool:
         return self.is_subscribed and not self.is_draining
 
-    def directory(self, user: str) -> DirectoryActor:
+    @property
+    def crashing(self) -> list[str]:
+        """The names of the tasks and actors that keep crashing."""
+        return [name for name, history in self._crashes.items() if history.is_persistent]
+
+    def connect(self, socket: Socket, user: str, cookie: str, debts: dict[str, float]) -> None:
+        ConnectionActor(self.scheduler, self._for_connections, socket, user, cookie, debts)
+
+    def directory_of(self, user: str) -> Directory:
         if user not in self._directories:
-            self._directories[user] = DirectoryActor(self, user)
-            self.heartbeat.add(self._directories[user])
+            self._directories[user] = DirectoryActor(self.scheduler, self._for_directories, user)
         return self._directories[user]
 
-    def forget_directory(self, directory: DirectoryActor) -> None:
-        del self._directories[directory.user]
-        self.heartbeat.remove(directory)
+    def supervise(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Keep `work` running until shutdown. `name` is one of `metrics.TASKS`."""
+        self._tasks.append(asyncio.create_task(keep_running(name, work, self._crashes[name])))
 
-    def pass_to_directory(self, presence: Presence) -> None:
-        if directory := self._directories.get(presence.user):
-            directory.tell(presence)
+    def _start_routing(self) -> None:
+        stores, outcomes, self._restart = self.stores, self._outcomes, None
+        self._instance = name = secrets.token_hex(8)
+        self._pubsub = pubsub = PubSubActor(
+            self.scheduler, name, stores.bus, outcomes, self.subscription
+        )
+        self._router = router = RouterActor(
+            self.scheduler, name, pubsub, outcomes, self._heartbeat.slots
+        )
+        pubsub.start(router)
+        self._for_connections = ConnectionServices(
+            self.settings, router, self.directory_of, self.limiter, self.queue_budget, outcomes
+        )
+        self._for_directories = DirectoryServices(
+            *(self.settings, name, router, pubsub, stores.registry, self._writer),
+            *(stores.leases, self._write_behind, self.limiter),
+        )
 
-    def welcome_frame(self, version: int) -> bytes:
-        return frames.encode(frames.Welcome(version, unix_ms(), *self._terms))
+    def _on_stopped(self, actor: Actor[Any], has_crashed: bool) -> None:
+        if isinstance(actor, DirectoryActor):
+            del self._directories[actor.user]
+        elif isinstance(actor, RouterActor | PubSubActor) and not self._restart:
+            delay = self._crashes[actor.KIND].note_crash() if has_crashed else FIRST_DELAY
+            self._restart = self.scheduler.loop.call_later(delay, self._start_routing)
+            self._close_all(Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE))
+            for each in self._routing_actors():
+                each.stop()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run background work that ends with the node."""
-        task = self.scheduler.loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
+    def _routing_actors(self) -> list[Actor[Any]]:
+        return [self._router, self._pubsub, *self._directories.values()]
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            log_crash("task.crashed", error)
-
-    # Supervision of the router and the pub/sub actor.
-
-    def _start_routing(self, delay: float) -> None:
-        self.pubsub = PubSubActor(self, delay)
-        self.router = RouterActor(self, self.pubsub)
-
-    def on_subscribed(self) -> None:
-        log.info("subscription.ready", instance=self.pubsub.instance)
-        self._last_failure = ""
-        self.first_subscribed.set()
-
-    def on_subscribe_failed(self, reason: str) -> None:
-        if reason != self._last_failure:
-            self._last_failure = reason
-            log.warning("store.waiting", reason=reason)
-
-    def on_routing_stopped(self) -> None:
-        self.router.stop()
+    def _close_all(self, close: Close) -> None:
         for connection in self.connections:
-            connection.close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
-        if not self._is_stopped:
-            self._start_routing(RESTART_SECONDS)
+            connection.tell(close)
 
     async def shut_down(self) -> None:
         """Close every connection with 1012 and release its lease, as far as time allows."""
         self.is_draining = True
-        for connection in self.connections:
-            connection.close(CloseCode.RESTARTING)
-        deadline = monotonic() + DRAIN_SECONDS
-        while monotonic() < deadline and not self._is_drained():
+        self._close_all(Close(CloseCode.RESTARTING))
+        deadline = monotonic() + SHUTDOWN_SECONDS
+        while monotonic() < deadline and not self._is_idle():
             await asyncio.sleep(0.02)
 
-        self._is_stopped = True
         for kind in self.scheduler.kinds.values():
             for actor in list(kind.live):
                 actor.stop()
+        if self._restart:
+            self._restart.cancel()
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks, timeout=0.5)
-        self.audited.close()
+        self._writer.close()
 
-    def _is_drained(self) -> bool:
-        is_busy = (each.members or each.backlog() for each in self._directories.values())
-        is_quiet = not self.connections and not self.pubsub.backlog() and not any(is_busy)
-        return is_quiet and self.departures.is_done
-
-
-def _terms_of_welcome(settings: Settings) -> tuple[frames.Heartbeat, frames.Limits]:
-    def tidy(rate: float) -> float:
-        return int(rate) if rate == int(rate) else rate
-
-    return (
-        frames.Heartbeat(
-            round(settings.heartbeat_interval * 1000), round(settings.heartbeat_timeout * 1000)
-        ),
-        frames.Limits(
-            max_frame_bytes=MAX_FRAME_BYTES,
-            max_endpoints=settings.max_endpoints,
-            endpoint_message_rate=tidy(settings.endpoint_message_rate),
-            endpoint_byte_rate=settings.endpoint_byte_rate,
-            user_message_rate=tidy(settings.user_message_rate),
-            user_byte_rate=settings.user_byte_rate,
-            burst_seconds=tidy(BURST_SECONDS),
-            queue_messages=settings.queue_messages,
-            queue_bytes=settings.queue_bytes,
-        ),
-    )
+    def _is_idle(self) -> bool:
+        is_busy = self.connections or any(actor.backlog() for actor in self._routing_actors())
+        return not is_busy and self._write_behind.is_done
 
 
 async def _measure_loop_lag() -> None:

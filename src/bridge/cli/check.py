@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,12 +55,12 @@ def _spelling() -> Iterator[Finding]:
 
 def _addresses(settings: Settings) -> Iterator[Finding]:
     """The ports themselves are left alone, since a running instance may hold them."""
+    from bridge.server.ports import bind
+
     for name in "host", "ops_host":
         try:
-            host = getattr(settings, name).strip("[]")
-            family, *_, address = min(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM))
-            socket.create_server(address, family=family).close()
-        except (OSError, UnicodeError):
+            bind(settings, name, 0).close()
+        except BadSetting:
             fact = f"Ports: {variable(name)} is not an address of this machine"
             yield "failed", fact, "Name one of its addresses, or 0.0.0.0 for all."
     if settings.port and (settings.host, settings.port) == (settings.ops_host, settings.ops_port):
@@ -117,7 +116,7 @@ def _shake_hands(context: ssl.SSLContext) -> None:
 
 
 def _files(settings: Settings) -> Finding:
-    from bridge.server.instance import connections_allowed, raise_file_limit
+    from bridge.server.process import connections_allowed, raise_file_limit
 
     files = raise_file_limit()
     allowed = connections_allowed(files)

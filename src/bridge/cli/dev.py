@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     import platformdirs
 
     from bridge.cli.parts.echo import echoing
-    from bridge.server.instance import Instance, run_until_signalled
+    from bridge.server.instance import Instance
+    from bridge.server.process import run_until_signalled
     from bridge.store.local.stores import open_stores
 
     folder = arguments.data_dir or platformdirs.user_data_path("monkeycode-bridge") / "dev"

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bridge.server.instance import run_until_signalled
+    from bridge.server.process import run_until_signalled
     from bridge.store.production import migrate
 
     status = EXIT_INTERRUPTED

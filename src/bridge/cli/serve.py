@@ -18,7 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
 
         import asyncio
 
-        from bridge.server.instance import Instance, run_until_signalled
+        from bridge.server.instance import Instance
+        from bridge.server.process import run_until_signalled
         from bridge.store.production import open_stores
 
         instance = Instance(settings)

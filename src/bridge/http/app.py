@@ -9,7 +9,7 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, InternalServerException
 from litestar.types import ASGIApp
 
-from bridge.actors.supervisor import Node
+from bridge.actors.supervisor import Supervisor
 from bridge.http import rest
 from bridge.http.auth import Denied, Gate, unavailable
 from bridge.http.methods import with_head_and_allow
@@ -33,13 +33,15 @@ async def healthz() -> Body[None]:
 @get("/readyz", include_in_schema=False)
 async def readyz(request: Request[Any, Any, Any]) -> Body[None]:
     """PostgreSQL does not count: connected endpoints must keep this instance while it is down."""
-    node: Node = request.app.state.node
-    if node.is_draining:
+    supervisor: Supervisor = request.app.state.supervisor
+    if supervisor.is_draining:
         raise unavailable("this instance is stopping")
-    if not node.is_subscribed:
+    if crashing := supervisor.crashing:
+        raise unavailable(f"background work keeps crashing: {', '.join(crashing)}")
+    if not supervisor.is_subscribed:
         raise unavailable("Redis cannot be used")
     try:
-        (await node.stores.sessions.users([_NOBODY]))[_NOBODY]
+        (await supervisor.stores.sessions.users([_NOBODY]))[_NOBODY]
     except (StoreUnavailable, KeyError):
         raise unavailable("login sessions cannot be read") from None
     return Body(data=None)
@@ -68,10 +70,10 @@ def _answer_failure(request: Request[Any, Any, Any], error: Exception) -> Respon
     return Response(body, status_code=denied.status, headers=denied.headers)
 
 
-def create_app(node: Node, gate: Gate) -> ASGIApp:
+def create_app(supervisor: Supervisor, gate: Gate) -> ASGIApp:
     app = Litestar(
         [connect, connect_without_upgrade, rest.router, openapi, healthz, readyz],
-        state=State({"node": node, "gate": gate}),
+        state=State({"supervisor": supervisor, "gate": gate}),
         exception_handlers={Exception: _answer_failure},
         openapi_config=None,
         logging_config=None,

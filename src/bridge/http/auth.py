@@ -8,7 +8,7 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
-from bridge.actors.supervisor import Node
+from bridge.actors.supervisor import Supervisor
 from bridge.logs import audit
 from bridge.protocol.rules import SESSION_COOKIE, is_uuid
 from bridge.settings import canonical_origin
@@ -61,10 +61,10 @@ def _items(scope: Any, name: bytes, separator: str = ",") -> list[str]:
 
 
 class Gate:
-    def __init__(self, node: Node, own_urls: list[str]) -> None:
-        self._node = node
-        self._settings = node.settings
-        self._origins = {*node.settings.allowed_origins, *map(canonical_origin, own_urls)}
+    def __init__(self, supervisor: Supervisor, own_urls: list[str]) -> None:
+        self._supervisor = supervisor
+        self._settings = supervisor.settings
+        self._origins = {*supervisor.settings.allowed_origins, *map(canonical_origin, own_urls)}
         self._failures: Counter[str] = Counter()
 
     async def admit(self, scope: Any, *, checks_origin: bool) -> Login:
@@ -77,7 +77,7 @@ class Gate:
         if not cookie:
             raise self._failed(scope, "no_session", 401, "a login session is required")
         try:
-            user = (await self._node.stores.sessions.users([cookie]))[cookie]
+            user = (await self._supervisor.stores.sessions.users([cookie]))[cookie]
         except (StoreUnavailable, KeyError):
             raise unavailable() from None
         if user is None:
@@ -85,7 +85,7 @@ class Gate:
         return Login(user, cookie)
 
     def require_serving(self) -> None:
-        if not self._node.is_serving:
+        if not self._supervisor.is_serving:
             raise unavailable()
 
     def require_secure(self, scope: Any) -> None:

@@ -1,7 +1,7 @@
 """The OpenAPI document of the management API.
 
 It is written out, because Litestar's generator adds responses that are never sent and names schemas
-after Python types. `tests/server/test_openapi.py` compares it with real responses.
+after Python types. `tests/http/test_openapi.py` compares it with real responses.
 """
 
 from typing import Any

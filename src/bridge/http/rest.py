@@ -10,7 +10,7 @@ from litestar import Request, Router, get, patch, post
 from litestar.params import PathParameter
 from msgspec.structs import asdict
 
-from bridge.actors.directory import actor as directory
+from bridge.actors import messages
 from bridge.actors.directory import rules as roster
 from bridge.actors.runtime import Ask, NoAnswer
 from bridge.http.auth import Denied, unavailable
@@ -29,33 +29,33 @@ BODY_BYTES = 16 * 1024
 
 @get("/")
 async def list_all(request: AnyRequest) -> Body[list[ManagedEndpoint]]:
-    return Body(data=await _ask(request, await _user(request), directory.ListAll()))
+    return Body(data=await _ask(request, await _user(request), messages.ListEndpoints()))
 
 
 @get("/{machine_id:str}")
 async def show(request: AnyRequest, machine_id: MachineId) -> Body[ManagedEndpoint]:
     user = await _user(request)
-    return Body(data=await _ask(request, user, directory.Show(_machine(machine_id))))
+    return Body(data=await _ask(request, user, messages.Show(_machine(machine_id))))
 
 
 @patch("/{machine_id:str}", request_max_body_size=BODY_BYTES)
 async def rename(request: AnyRequest, machine_id: MachineId) -> Body[ManagedEndpoint]:
     user = await _user(request)
     change = _machine(machine_id), _read_alias(await _read_json(request))
-    return Body(data=await _ask(request, user, directory.Rename(*change)))
+    return Body(data=await _ask(request, user, messages.Rename(*change)))
 
 
 @post("/{machine_id:str}/revoke", status_code=200)
 async def revoke(request: AnyRequest, machine_id: MachineId) -> Body[RevokedEndpoint]:
     user = await _user(request)
-    endpoint = await _ask(request, user, directory.Revoke(_machine(machine_id)))
+    endpoint = await _ask(request, user, messages.Revoke(_machine(machine_id)))
     return Body(data=RevokedEndpoint(**asdict(endpoint), notice=rest.REVOKE_NOTICE))
 
 
 @post("/{machine_id:str}/restore", status_code=200)
 async def restore(request: AnyRequest, machine_id: MachineId) -> Body[ManagedEndpoint]:
     user = await _user(request)
-    return Body(data=await _ask(request, user, directory.Restore(_machine(machine_id))))
+    return Body(data=await _ask(request, user, messages.Restore(_machine(machine_id))))
 
 
 router = Router(rules.API_PATH, route_handlers=[list_all, show, rename, revoke, restore])
@@ -68,7 +68,7 @@ async def _user(request: AnyRequest) -> str:
 
 async def _ask(request: AnyRequest, user: str, question: Ask[R]) -> R:
     try:
-        answer: R = await request.app.state.node.directory(user).ask(question, ASK_SECONDS)
+        answer: R = await request.app.state.supervisor.directory_of(user).ask(question, ASK_SECONDS)
     except roster.UnknownEndpoint:
         raise _not_found() from None
     except roster.EndpointLimitReached:

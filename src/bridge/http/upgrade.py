@@ -7,9 +7,7 @@ from litestar import WebSocket, get, websocket
 from litestar.connection import Request
 
 from bridge import metrics
-from bridge.actors.connection.actor import ConnectionActor
-from bridge.actors.connection.rates import charge_connection
-from bridge.actors.supervisor import Node
+from bridge.actors.supervisor import Supervisor
 from bridge.http.auth import Denied, Gate, unavailable
 from bridge.http.transport.listener import Upgrade
 from bridge.logs import log_crash
@@ -25,7 +23,7 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
     upgrade: Upgrade = scope["extensions"]["bridge.upgrade"]
     state = socket.app.state
     try:
-        await _admit(scope, upgrade, state.gate, state.node)
+        await _admit(scope, upgrade, state.gate, state.supervisor)
         return
     except Denied as refusal:
         denied = refusal
@@ -39,9 +37,9 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
     upgrade.refuse(denied.status, str(denied), denied.headers)
 
 
-async def _admit(scope: Any, upgrade: Upgrade, gate: Gate, node: Node) -> None:
+async def _admit(scope: Any, upgrade: Upgrade, gate: Gate, supervisor: Supervisor) -> None:
     def require_room() -> None:
-        if len(node.connections) >= node.settings.max_connections:
+        if len(supervisor.connections) >= supervisor.settings.max_connections:
             raise unavailable("this instance is full")
 
     user, cookie = await gate.admit(scope, checks_origin=True)
@@ -50,7 +48,7 @@ async def _admit(scope: Any, upgrade: Upgrade, gate: Gate, node: Node) -> None:
         denied.headers["Sec-WebSocket-Version"] = "13"
         raise denied
     require_room()
-    wait, debts = await charge_connection(node, user)
+    wait, debts = await supervisor.limiter.charge_upgrade(user)
     if wait:
         raise Denied(429, "this user connects too often", retry_after=math.ceil(wait))
     # Again, since either may have changed while the stores answered.
@@ -58,7 +56,7 @@ async def _admit(scope: Any, upgrade: Upgrade, gate: Gate, node: Node) -> None:
     gate.require_serving()
     if not upgrade.is_abandoned:
         metrics.upgrades.of("101").value += 1
-        ConnectionActor(node, upgrade.accept(), user, cookie, debts)
+        supervisor.connect(upgrade.accept(), user, cookie, debts)
 
 
 @get(CONNECT_PATH, include_in_schema=False)

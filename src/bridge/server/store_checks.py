@@ -20,7 +20,7 @@ from bridge.store.postgres.registry import PostgresRegistry
 from bridge.store.postgres.server import NAME, TIMEOUT, Connection, PostgresServer
 from bridge.store.production import own_redis, session_redis
 from bridge.store.redis.bus import RedisBus
-from bridge.store.redis.client import RedisLink, Refusal
+from bridge.store.redis.client import RedisClient, Refusal
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import RedisLeases
 from bridge.store.redis.sessions import LOOKUP_PREFIX, RedisSessions
@@ -132,45 +132,45 @@ async def _use_registry(registry: PostgresRegistry) -> None:
 
 
 async def _redis(settings: Settings) -> AsyncIterator[Finding]:
-    with closing(RedisLink(own_redis(settings))) as link:
-        name, info = link.server.name, await _info(link)
+    with closing(RedisClient(own_redis(settings))) as client:
+        name, info = client.server.name, await _info(client)
         if info.get("cluster_enabled") == "1":
             raise StoreMisconfigured(f"{name}: Redis Cluster is not supported")
-        for finding in await _run(_use_redis(link, Keys(settings.redis_prefix))):
+        for finding in await _run(_use_redis(client, Keys(settings.redis_prefix))):
             yield finding
         yield _eviction(name, info)
 
 
-async def _info(link: RedisLink) -> dict[str, str]:
+async def _info(client: RedisClient) -> dict[str, str]:
     """Empty if it is refused. Not CONFIG GET, which most hosted servers refuse."""
-    (reply,) = await link.pipeline([("INFO",)])
+    (reply,) = await client.pipeline([("INFO",)])
     lines = [] if isinstance(reply, Refusal) else reply.decode(errors="replace").splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
-async def _use_redis(link: RedisLink, keys: Keys) -> AsyncIterator[Finding]:
+async def _use_redis(client: RedisClient, keys: Keys) -> AsyncIterator[Finding]:
     user, machine, instance = str(uuid4()), str(uuid4()), f"check-{uuid4().hex}"
-    bus, leases = RedisBus(link, keys), RedisLeases(link, keys, _LEASE_TTL)
+    bus, leases = RedisBus(client, keys), RedisLeases(client, keys, _LEASE_TTL)
     subscription = await bus.subscribe(instance)
     try:
         await subscription.verify()
-        link.accepted(await bus.publish({instance: b"check"}))
+        client.accepted(await bus.publish({instance: b"check"}))
         await leases.claim(user, machine, 1, instance)
         await leases.renew({user: [1]}, instance)
         await leases.read(user)
         await leases.release([(user, machine, 1)])
         # The refund makes the script delete a bucket, which takes one more command.
-        await RedisUsage(link, keys).settle(user, {"spent": 1, "refunded": -5}, 0)
+        await RedisUsage(client, keys).add(user, {"spent": 1, "refunded": -5}, 0)
         # Redis may hold the scripts today, but they must be loaded again after it restarts.
-        await link.call("SCRIPT", "LOAD", "return 0")
+        await client.call("SCRIPT", "LOAD", "return 0")
         async with asyncio.timeout(TIMEOUT):
             await subscription.receive()  # What was published above.
             await subscription.receive()  # What the lease script published.
     except TimeoutError:
-        raise StoreUnavailable(f"{link.server.name}: a published message never arrived") from None
+        raise StoreUnavailable(f"{client.server.name}: a published message never arrived") from None
     finally:
         await subscription.close()
-    yield Finding("ok", f"{link.server.name}: writes, scripts and Pub/Sub work")
+    yield Finding("ok", f"{client.server.name}: writes, scripts and Pub/Sub work")
 
 
 def _eviction(name: str, info: dict[str, str]) -> Finding:
@@ -188,38 +188,38 @@ def _eviction(name: str, info: dict[str, str]) -> Finding:
 
 
 async def _sessions(settings: Settings) -> AsyncIterator[Finding]:
-    with closing(RedisLink(session_redis(settings))) as link:
-        await RedisSessions(link).verify()
-        yield await _find_sessions(link)
+    with closing(RedisClient(session_redis(settings))) as client:
+        await RedisSessions(client).verify()
+        yield await _find_sessions(client)
 
 
-async def _find_sessions(link: RedisLink) -> Finding:
-    name, deadline = link.server.name, monotonic() + SEARCH_SECONDS
+async def _find_sessions(client: RedisClient) -> Finding:
+    name, deadline = client.server.name, monotonic() + SEARCH_SECONDS
     remedy = "Set BRIDGE_SESSION_REDIS_URL to the Redis and database of MonkeyCode's backend."
     try:
-        if await _has_a_session(link, deadline):
+        if await _has_a_session(client, deadline):
             return Finding("ok", f"{name}: MonkeyCode's login sessions are here")
         absence = "no login sessions in this database"
     except (Refusal, TimeoutError):
         absence = "could not search all keys for login sessions"
-    if other := await _database_with_sessions(link, deadline):
+    if other := await _database_with_sessions(client, deadline):
         return Finding("failed", f"{name}: {absence}, but database {other} has some", remedy)
     return Finding("warning", f"{name}: {absence}", f"{remedy} Or has nobody logged in yet?")
 
 
-async def _database_with_sessions(link: RedisLink, deadline: float) -> str | None:
-    for field in await _info(link):
+async def _database_with_sessions(client: RedisClient, deadline: float) -> str | None:
+    for field in await _info(client):
         if (number := field.removeprefix("db")).isdigit():
             try:
-                await link.call("SELECT", number)
-                if await _has_a_session(link, deadline):
+                await client.call("SELECT", number)
+                if await _has_a_session(client, deadline):
                     return number
             except (StoreUnavailable, Refusal, TimeoutError):
                 break
     return None
 
 
-async def _has_a_session(link: RedisLink, deadline: float) -> bool:
+async def _has_a_session(client: RedisClient, deadline: float) -> bool:
     """Whether some cookie in this database would log a user in.
 
     Raises `Refusal` if SCAN is not allowed, and `TimeoutError` if the keys are too many.
@@ -227,12 +227,12 @@ async def _has_a_session(link: RedisLink, deadline: float) -> bool:
     cursor: Any = 0
     while monotonic() < deadline:
         scan = "SCAN", cursor, "MATCH", f"{LOOKUP_PREFIX}*", "COUNT", 2000
-        (reply,) = await link.pipeline([scan])
+        (reply,) = await client.pipeline([scan])
         if isinstance(reply, Refusal):
             raise reply
         cursor, found = reply
         cookies = [key.decode("latin-1").removeprefix(LOOKUP_PREFIX) for key in found]
-        if cookies and any((await RedisSessions(link).users(cookies)).values()):
+        if cookies and any((await RedisSessions(client).users(cookies)).values()):
             return True
         if cursor == b"0":
             return False

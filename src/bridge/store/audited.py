@@ -50,7 +50,7 @@ def was_committed(change: Change, stored: Endpoint | None) -> bool | None:
     return stored.updated_at == written.updated_at or None
 
 
-class AuditedRegistry:
+class AuditedWriter:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._unconfirmed: dict[str, list[Change]] = {}  # By user.
@@ -74,7 +74,7 @@ class AuditedRegistry:
                 audit(event, user=user, machine_id=endpoint.machine_id)
         return is_saved
 
-    async def run(self) -> None:
+    async def check_unconfirmed(self) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             await asyncio.gather(*map(self._check, list(self._unconfirmed)))

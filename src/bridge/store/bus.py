@@ -1,6 +1,7 @@
 """The bus between instances."""
 
-from collections.abc import Awaitable, Mapping
+from asyncio import Future
+from collections.abc import Mapping
 from typing import Protocol
 
 from bridge.store.leases import Presence
@@ -22,7 +23,7 @@ class Bus(Protocol):
     async def subscribe(self, instance: str) -> Subscription:
         """Returns once publishing reaches this instance. Raises `StoreUnavailable`."""
 
-    def publish(self, batches: Mapping[str, bytes]) -> Awaitable[list[object]]:
+    def publish(self, batches: Mapping[str, bytes]) -> Future[list[object]]:
         """Send each instance its batch, at most once, in the order of the calls.
 
         For each instance the result is the number of listeners. Any other result, or

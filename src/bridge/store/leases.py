@@ -31,7 +31,7 @@ class Presence(Struct, frozen=True):
 
 class Takeover(Struct, frozen=True):
     replaced: bool  # Whether this call ended a live lease.
-    ousted: list[str]  # Instances that may not yet know that they lost one of this user's leases.
+    instances_to_fence: list[str]  # These may not know yet that they lost a lease of this user.
 
 
 class Leases(Protocol):

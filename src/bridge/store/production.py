@@ -13,7 +13,7 @@ from bridge.store.errors import StoreMisconfigured, StoreUnavailable
 from bridge.store.postgres import database as postgres
 from bridge.store.postgres.registry import PostgresRegistry
 from bridge.store.redis.bus import RedisBus
-from bridge.store.redis.client import RedisLink
+from bridge.store.redis.client import RedisClient
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import RedisLeases
 from bridge.store.redis.server import RedisServer
@@ -36,7 +36,7 @@ def session_redis(settings: Settings) -> RedisServer:
 
 @asynccontextmanager
 async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
-    own, theirs = RedisLink(own_redis(settings)), RedisLink(session_redis(settings))
+    own, theirs = RedisClient(own_redis(settings)), RedisClient(session_redis(settings))
     keys, sessions = Keys(settings.redis_prefix), RedisSessions(theirs)
     with closing(own), closing(theirs):
         await migrate(settings)

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 
-class Endpoint(Struct, gc=False):
+class Endpoint(Struct, frozen=True, gc=False):
     """One row. The fields are the table's columns; times are Unix ms."""
 
     machine_id: str
@@ -53,5 +53,5 @@ class Registry(Protocol):
     async def revisions(self, users: Sequence[str]) -> dict[str, int]:
         """The current revision of each user who has one."""
 
-    async def mark_seen(self, sightings: Sequence[tuple[str, str, int]]) -> None:
+    async def mark_seen(self, updates: Sequence[tuple[str, str, int]]) -> None:
         """For each user, machine and time, move `last_seen_at` forward. No revision changes."""

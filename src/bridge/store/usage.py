@@ -8,7 +8,7 @@ from typing import Protocol
 
 
 class Usage(Protocol):
-    async def settle(self, user: str, costs: Mapping[str, float], age: float) -> dict[str, float]:
+    async def add(self, user: str, costs: Mapping[str, float], age: float) -> dict[str, float]:
         """Add costs incurred up to `age` seconds ago, and return all of the user's debts.
 
         A negative cost is a refund. Raises `StoreUnavailable`.

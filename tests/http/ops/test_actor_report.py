@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bridge.server.instance import raise_file_limit
+from bridge.server.process import raise_file_limit
 from tests.support.deployment import COOKIE_MARKER, MARKER
 from tests.support.raw import RawClient
 from tests.support.scenes import PATIENT, actors, frozen_phone, get

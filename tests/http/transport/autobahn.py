@@ -19,7 +19,7 @@ PASSES = {"OK", "NON-STRICT", "INFORMATIONAL"}
 
 class EchoServer(Server):
     def command(self):
-        root = Path(__file__).parents[2]
+        root = Path(__file__).parents[3]
         return [
             "env",
             f"PYTHONPATH={root}",

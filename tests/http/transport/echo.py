@@ -28,7 +28,7 @@ class Echo:
     def ignore(self, *_):
         pass
 
-    on_noise = on_pong = on_writable = on_lost = ignore
+    on_empty_frames = on_pong = on_writable = on_lost = ignore
 
 
 async def app(scope, _receive, _send):

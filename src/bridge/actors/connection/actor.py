@@ -1,55 +1,66 @@
 """One actor for each socket.
 
-Owns the handshake, the heartbeat's deadline and the send queue, and is its socket's only writer.
-Accepts the socket's events, parcels from the router and news from the directory. Frames go to the
-router in the order read, and parcels to the socket in the order routed. It never waits for I/O.
+It owns the handshake, the deadlines and the send queue, and is its socket's only writer.
+It accepts its socket's events and `ToConnection` messages. Frames go to the router in the order
+read, and parcels to the socket in the order routed. It never waits for I/O.
 A crash closes this socket with 1011, and no other.
 """
 
 import asyncio
-from time import monotonic
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from bridge import metrics
-from bridge.actors.connection.inbound import Intake
-from bridge.actors.connection.send_queue import WRITE_BYTES, SendQueue
+from bridge.actors import messages
+from bridge.actors.connection import states
+from bridge.actors.connection.deadlines import DeadlineTimer
+from bridge.actors.connection.inbound import Inbound
+from bridge.actors.connection.send_queue import WRITE_BYTES, QueueBudget, SendQueue
 from bridge.actors.connection.socket import Socket
-from bridge.actors.router.outcomes import Parcel
-from bridge.actors.runtime import Actor, Backlog
+from bridge.actors.connection.states import AWAITING_HELLO, CLOSED, JOINING, OPEN, SETTLING, Event
+from bridge.actors.messages import Directory, Parcel, Router, ToConnection, Undeliverable
+from bridge.actors.rates import RateLimiter
+from bridge.actors.router.outcomes import Outcomes
+from bridge.actors.runtime import Actor, Backlog, Scheduler
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected, encode
 from bridge.protocol.hello import read_hello
+from bridge.settings import KIB, Settings
 
-if TYPE_CHECKING:
-    from bridge.actors.directory.actor import DirectoryActor
-    from bridge.actors.supervisor import Node
-
+# One turn handles at most this many frames, so that a busy socket cannot hold up the others.
 FRAMES_PER_TURN = 128
-UNREAD_BYTES = 512 * 1024
-JOIN_SECONDS = 8.0
-SETTLE_SECONDS = 4.0
-STALL_CHECKS = 4
-# An endpoint's pong may wait behind its own upload, for up to this many heartbeat timeouts in all.
-UPLOAD_TIMEOUTS = 18
-# A deadline that fires this late met a busy loop, and the awaited frame may lie unread.
-_LATE_SECONDS = 0.1
+# Reading stops while the mailbox holds more input than this.
+UNHANDLED_BYTES = 512 * KIB
 
-AWAITING_HELLO: Final = "awaiting hello"
-JOINING: Final = "joining"
-OPEN: Final = "open"
-LEAVING: Final = "leaving"  # The peer has closed; ours follows once its messages are settled.
-CLOSED: Final = "closed"
+
+class ConnectionServices(NamedTuple):
+    settings: Settings
+    router: Router
+    directory_of: Callable[[str], Directory]
+    limiter: RateLimiter
+    queue_budget: QueueBudget
+    outcomes: Outcomes
+
+
+# The socket's events, which wait in the mailbox with the other actors' messages.
 
 
 class Received(Struct, gc=False):
     frames: list[bytes]
     size: int
 
+    def split_off(self, keep: int) -> "Received":
+        """Keep only the first frames, and return the rest."""
+        rest = self.frames[keep:]
+        del self.frames[keep:]
+        size, self.size = self.size, sum(map(len, self.frames))
+        return Received(rest, size - self.size)
 
-class Noise(Struct, gc=False):
+
+class EmptyFrames(Struct, gc=False):
     count: int
 
 
@@ -62,35 +73,8 @@ class Writable(Struct, gc=False):
     pass
 
 
-class Beat(Struct, gc=False):
-    pong_due: float
-
-
-class Deadline(Struct, gc=False):
-    due: float
-
-
-class Welcomed(Struct):
-    intake: Intake
-    frames: list[bytes]
-
-
-class NewSnapshot(Struct, gc=False):
-    frame: bytes
-
-
-class Refused(Struct, gc=False):
-    message_ids: list[str]
-    problem: Problem
-
-
-class Close(Struct, gc=False):
-    code: CloseCode
-    problem: Problem | None
-
-
-Input = Received | Noise | Ended
-Message = Input | Parcel | Writable | Beat | Deadline | Welcomed | NewSnapshot | Refused | Close
+Input = Received | EmptyFrames | Ended
+Message = Input | Writable | ToConnection
 
 
 class ConnectionActor(Actor[Message]):
@@ -98,74 +82,52 @@ class ConnectionActor(Actor[Message]):
     CAPACITY = 16_384
 
     __slots__ = (
-        *("cookie", "state", "_node", "_router", "_directory", "_debts"),
-        *("_socket", "_intake", "_unread", "_early", "_queue"),
-        *("_timer", "_due", "_progress", "_checks_left", "_pinged_at"),
+        *("_services", "_socket", "_cookie", "_debts", "_state", "_timer", "_directory"),
+        *("_abandoned", "_inbound", "_unhandled", "_early", "_queue"),
     )
-    _intake: Intake
+    _inbound: Inbound  # From the welcome on.
 
     def __init__(
-        self, node: "Node", socket: Socket, user: str, cookie: str, debts: dict[str, float]
+        self,
+        scheduler: Scheduler,
+        services: ConnectionServices,
+        socket: Socket,
+        user: str,
+        cookie: str,
+        debts: dict[str, float],
     ) -> None:
-        super().__init__(node.scheduler, user)
-        self.cookie = cookie
-        self.state: str = AWAITING_HELLO
-        self._node = node
-        self._router = node.router
-        self._directory: DirectoryActor | None = None
-        self._debts = debts or None
-
-        self._socket = socket
-        self._unread = 0
+        super().__init__(scheduler, user)
+        self._services, self._socket, self._cookie = services, socket, cookie
+        self._debts = debts or None  # The user's use of the rate limits, as read at the upgrade.
+        self._state = AWAITING_HELLO
+        self._timer = DeadlineTimer(self, socket, services.settings)
+        self._directory: Directory | None = None
+        self._abandoned: asyncio.Event | None = None  # Only while joining.
+        self._unhandled = 0  # Bytes of input in the mailbox.
         self._early: list[Message] | None = None  # Frames that came before the welcome.
-        self._queue: SendQueue | None = None  # Exists only while the socket cannot take more.
-
-        self._timer: asyncio.TimerHandle | None = None
-        self._due = self._pinged_at = 0.0
-        self._progress = self._checks_left = 0
-        self._set_deadline(node.settings.hello_timeout)
+        self._queue: SendQueue | None = None  # While joining, or while the socket is full.
+        self._timer.start(states.DEADLINE_ON_ENTRY[AWAITING_HELLO])
         socket.start(self)
 
-    # What other actors ask of a connection.
-
-    def welcome(self, intake: Intake, frames: list[bytes]) -> None:
-        self.tell(Welcomed(intake, frames))
-
-    def show(self, snapshot: bytes) -> None:
-        self.tell(NewSnapshot(snapshot))
-
-    def refuse(self, message_ids: list[str], problem: Problem) -> None:
-        self.tell(Refused(message_ids, problem))
-
-    def beat(self, pong_due: float) -> None:
-        """Ping. The caller must `remind` when the pong is due: one timer then serves many."""
-        self.tell(Beat(pong_due))
-
-    def remind(self, due: float) -> None:
-        if due == self._due:
-            self.tell(Deadline(due))
-
-    def close(self, code: CloseCode, problem: Problem | None = None) -> None:
-        self.tell(Close(code, problem))
-
-    # What the socket reports.
+    # The socket calls these.
 
     def on_frames(self, frames: list[bytes]) -> None:
         size = sum(map(len, frames))
-        self._unread += size
-        if self._unread > UNREAD_BYTES:
+        self._unhandled += size
+        if self._unhandled > UNHANDLED_BYTES:
             self._socket.pause_reading()
         self.tell(Received(frames, size))
 
     def on_binary(self, message: bytes) -> None:
         self.tell(Ended(CloseCode.BINARY_FRAME))
 
-    def on_noise(self, count: int) -> None:
-        self.tell(Noise(count))
+    def on_empty_frames(self, count: int) -> None:
+        self.tell(EmptyFrames(count))
 
     def on_pong(self) -> None:
-        if self.state is OPEN and self._queue is None:
-            self._clear_deadline()
+        self._timer.note_pong()
+        if self._state is OPEN and self._queue is None:
+            self._timer.start(None)
 
     def on_writable(self) -> None:
         self.tell(Writable())
@@ -176,21 +138,21 @@ class ConnectionActor(Actor[Message]):
     def on_lost(self) -> None:
         self.tell(Ended(is_lost=True))
 
-    # Turns.
+    # Handling the mailbox.
 
     def receive(self, batch: list[Message]) -> None:
-        later: list[Message] = []
+        later: list[Message] = []  # Input that must wait for the next turn, in order.
         quota = FRAMES_PER_TURN
         parcels: list[Parcel] = []
         for message in batch:
             if type(message) is Parcel:
                 parcels.append(message)
-            elif type(message) is Received and self.state is OPEN:
+            elif type(message) is Received and self._state is OPEN:
                 if len(message.frames) > quota:
-                    later.append(_split_off(message, quota))
+                    later.append(message.split_off(quota))
                 quota -= len(message.frames)
-                self._unread -= message.size
-                if errors := self._intake.take(message.frames, message.size):
+                self._unhandled -= message.size
+                if errors := self._inbound.route(message.frames, message.size):
                     self._send_errors(errors)
                     self._close_if_abusive()
             elif later and isinstance(message, Input):
@@ -198,70 +160,72 @@ class ConnectionActor(Actor[Message]):
             else:
                 self._deliver(parcels)
                 self._handle(message)
-                if self._early and self.state is OPEN:
+                if self._early and self._state is OPEN:
                     later, quota, self._early = self._early, 0, None
         if parcels:
             self._deliver(parcels)
         if later:
             self._socket.pause_reading()
             self.put_back(later)
-        elif self._socket.is_paused and not self._unread:
+        elif self._socket.is_paused and not self._unhandled:
             self._socket.resume_reading()
 
     def _handle(self, message: Message) -> None:
+        is_open = self._state is OPEN
         match message:
-            case Beat() if self.state is OPEN and self._socket.awaits_pong:
-                self._socket.ping()  # An endpoint whose pongs are held up must still hear from us.
-            case Beat() if self.state is OPEN:
+            case messages.CheckDeadline() if missed := self._timer.check():
+                self._close(missed.close_code, missed.problem)
+            case messages.Ping() if is_open:
+                # Even while a pong is overdue, the endpoint must hear that we are alive.
+                is_first = not self._socket.awaits_pong
                 self._socket.ping()
-                self._pinged_at = monotonic()
+                if is_first and self._queue is None:
+                    self._timer.start(states.PONG, sets_timer=False)
+            case messages.NewSnapshot(frame) if is_open:
                 if self._queue is None:
-                    self._due, self._progress = message.pong_due, self._socket.progress()
-                    if monotonic() > self._due - _LATE_SECONDS:
-                        self._watch_peer()
-            case NewSnapshot() if self.state is OPEN:
-                if self._queue is None:
-                    self._write([message.frame])
+                    self._write([frame])
                 else:
-                    self._queue.snapshot = message.frame
-            case Refused():
+                    self._queue.snapshot = frame
+            case messages.Refused():
                 self._send_errors([ErrorFrame(message.problem, id_) for id_ in message.message_ids])
-            case Writable() if self.state is OPEN:
+            case Writable() if is_open:
                 self._drain()
             case Received():
-                self._read_before_welcome(message)
-            case Welcomed() if self.state is JOINING:
+                self._read_unless_open(message)
+            case messages.Welcomed() if self._state is JOINING:
                 self._open(message)
-            case Noise() if self.state is OPEN:
-                self._intake.take_noise(message.count)
+            case EmptyFrames(count) if is_open:
+                self._inbound.charge_empty_frames(count)
                 self._close_if_abusive()
-            case Deadline() if message.due == self._due:
-                self._on_deadline()
-            case Ended():
-                self._on_ended(message)
-            case Close():
-                self._close(message.code, message.problem)
+            case Ended(is_lost=True):
+                self._end(Event.CLOSE, "lost")
+                self.stop()
+            case Ended(violation=None):
+                self._end(Event.PEER_CLOSE, "peer")
+                if self._state is CLOSED:
+                    self._socket.close(CloseCode.NORMAL)
+            case Ended(violation=CloseCode() as code):
+                self._close(code)
+            case messages.Close(code, problem):
+                self._close(code, problem)
+
+    def _advance(self, event: Event) -> None:
+        self._state = states.TRANSITIONS[self._state][event]
+        self._timer.start(states.DEADLINE_ON_ENTRY.get(self._state))
 
     # The handshake.
 
-    def _read_before_welcome(self, message: Received) -> None:
-        if self.state is AWAITING_HELLO:
-            rest = _split_off(message, 1)
-            self._unread -= message.size
+    def _read_unless_open(self, message: Received) -> None:
+        if self._state is AWAITING_HELLO:
+            rest = message.split_off(1)
+            self._unhandled -= message.size
             self._join(message.frames[0])
             message = rest
-        if self.state is JOINING and message.frames:
+        if self._state is JOINING and message.frames:
             self._early = [*(self._early or ()), message]
             self._socket.pause_reading()
         else:
-            self._count_unrouted([message])
-
-    def _count_unrouted(self, messages: list[Message]) -> None:
-        for message in messages:
-            if type(message) is Received:
-                for frame in message.frames:
-                    facts = self.user, self.machine, None, len(frame)
-                    self._node.ledger.record_unrouted(*facts, "sender_closed")
+            self._count_dropped([message])
 
     def _join(self, frame: bytes) -> None:
         try:
@@ -271,20 +235,26 @@ class ConnectionActor(Actor[Message]):
             code = CloseCode.PROTOCOL_ERROR if is_version else CloseCode.POLICY_VIOLATION
             self._close(code, rejected.problem)
             return
-        self.state, self.machine = JOINING, hello.machine_id
-        self._queue = SendQueue(self._node.queue_budget)
-        self._set_deadline(JOIN_SECONDS)
-        self._directory = self._node.directory(self.user)
-        self._directory.join(self, hello, self._debts or {})
-        self._debts = None
+        self._advance(Event.HELLO)
+        self.machine = hello.machine_id
+        self._queue = SendQueue(self._services.queue_budget)
+        join = messages.Join(self, hello, self._cookie)
+        self._directory, self._abandoned = self._services.directory_of(self.user), join.abandoned
+        if not self._directory.offer(join):
+            self._close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
 
-    def _open(self, welcomed: Welcomed) -> None:
-        self.state, self._intake = OPEN, welcomed.intake
+    def _open(self, welcomed: messages.Welcomed) -> None:
+        self._advance(Event.WELCOME)
+        services = self._services
+        allowance = services.limiter.of(self.user).allowance(self.machine, self._debts or {})
+        sender = self.user, self.machine, welcomed.generation
+        self._inbound = Inbound(*sender, allowance, services.router, services.outcomes)
+        self._abandoned = self._debts = None
         metrics.handshakes.of("welcomed").value += 1
         self._socket.send(welcomed.frames)
         self._drain()
 
-    # To the endpoint.
+    # Writing to the endpoint.
 
     def _deliver(self, parcels: list[Parcel]) -> None:
         """Write as many as the socket takes, together, and queue the rest. Empties the list."""
@@ -296,13 +266,13 @@ class ConnectionActor(Actor[Message]):
                 frames, size = [], 0
             if self._queue is not None:
                 self._enqueue(self._queue, parcel)
-            elif self.state is OPEN and self._socket.is_open:
+            elif self._state is OPEN and self._socket.is_open:
                 frames += parcel.frames
                 # Most turns have one parcel, and nothing depends on the last one's size.
                 size += parcel.size if parcel is not parcels[-1] else 0
-                self._node.ledger.record(parcel, "delivered")
+                self._services.outcomes.record(parcel, "delivered")
             else:
-                self._router.return_to_sender(parcel, problems.TARGET_OFFLINE)
+                self._services.router.tell(Undeliverable(parcel, problems.TARGET_OFFLINE))
         if frames:
             self._write(frames)
         parcels.clear()
@@ -312,151 +282,82 @@ class ConnectionActor(Actor[Message]):
         self.high_water = max(self.high_water, len(queue))
         if rest:
             self.count_refused(len(rest.frames))
-            self._router.return_to_sender(rest, problems.TARGET_BUSY)
+            self._services.router.tell(Undeliverable(rest, problems.TARGET_BUSY))
 
     def _send_errors(self, errors: list[ErrorFrame]) -> None:
         frames = [encode(error) for error in errors]
         if self._queue is not None:
             if not self._queue.add_errors(frames):
                 self._close(CloseCode.TRY_AGAIN_LATER)
-        elif self.state is OPEN:
+        elif self._state in (OPEN, SETTLING):
             self._write(frames)
-        elif self.state is LEAVING:
-            self._socket.send(frames)
 
     def _write(self, frames: list[bytes]) -> None:
-        if not self._socket.send(frames):
-            self._queue = SendQueue(self._node.queue_budget)
-            self._watch_peer()
+        if not self._socket.send(frames) and self._state is OPEN:
+            self._queue = SendQueue(self._services.queue_budget)
+            self._timer.start(states.STALL)
 
     def _drain(self) -> None:
         while self._queue is not None and self._socket.is_open:
             frames, parcels = self._queue.take()
             for parcel in parcels:
-                self._node.ledger.record(parcel, "delivered", was_queued=True)
+                self._services.outcomes.record(parcel, "delivered", was_queued=True)
             if not self._socket.send(frames):
                 break
             if not self._queue:
                 self._queue = None
-        self._watch_peer()
+        if self._queue is not None:
+            self._timer.start(states.STALL)
+        else:
+            self._timer.start(states.PONG if self._socket.awaits_pong else None)
 
     def backlog(self) -> Backlog | None:
         mail = super().backlog()
-        if not self._queue:
-            return mail
-        queued = self._queue.backlog()
-        if mail is None:
-            return queued
-        since = min(mail.since, queued.since)
-        return Backlog(mail.messages + queued.messages, mail.bytes + queued.bytes, since)
+        return self._queue.backlog().plus(mail) if self._queue else mail
 
-    # Deadlines. There is one at a time: for the hello, the join, a stalled socket or a pong.
-
-    def _watch_peer(self) -> None:
-        if self._queue is not None:
-            self._checks_left = STALL_CHECKS
-            self._set_deadline(self._node.settings.stall_timeout / STALL_CHECKS)
-        elif self._socket.awaits_pong:
-            self._set_deadline(self._node.settings.heartbeat_timeout)
-        else:
-            self._clear_deadline()
-            return
-        self._progress = self._socket.progress()
-
-    def _on_deadline(self) -> None:
-        if monotonic() - self._due > _LATE_SECONDS:
-            self._set_deadline(_LATE_SECONDS)
-        elif self.state is AWAITING_HELLO:
-            self._close(CloseCode.POLICY_VIOLATION, problems.LATE_HELLO)
-        elif self.state is not OPEN:
-            self._close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
-        elif self._socket.progress() != self._progress or self._is_pong_behind_upload():
-            self._watch_peer()
-        elif self._queue is None:
-            self._close(CloseCode.INTERNAL_ERROR)
-        elif self._checks_left > 1:
-            self._checks_left -= 1
-            self._set_deadline(self._node.settings.stall_timeout / STALL_CHECKS)
-        else:
-            self._close(CloseCode.TRY_AGAIN_LATER)
-
-    def _is_pong_behind_upload(self) -> bool:
-        timeout = self._node.settings.heartbeat_timeout
-        may_wait = monotonic() - self._pinged_at < (UPLOAD_TIMEOUTS - 1) * timeout
-        return self._queue is None and may_wait and self._socket.is_uploading(timeout)
-
-    def _set_deadline(self, seconds: float) -> None:
-        self._clear_deadline()
-        self._due = monotonic() + seconds
-        self._timer = self._scheduler.loop.call_later(seconds, self.remind, self._due)
-
-    def _clear_deadline(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._due = None, 0.0
-
-    # The end.
-
-    def _on_ended(self, ended: Ended) -> None:
-        if ended.is_lost:
-            self._leave("lost")
-            self.stop()
-        elif ended.violation:
-            self._close(ended.violation)
-        elif self.state is OPEN:
-            # The router answers through `close`. A peer that sees our close can then reconnect
-            # at once, without its last messages being taken for a replaced connection's.
-            if self._queue is not None:
-                self._socket.send(self._queue.take_errors())
-            self._leave("peer", awaits_answer=True)
-            self.state = LEAVING
-            self._set_deadline(SETTLE_SECONDS)
-        else:
-            self._leave("peer")
-            self._close(CloseCode.NORMAL)
+    # Closing.
 
     def _close_if_abusive(self) -> None:
-        if self._intake.abuse:
-            self._close(CloseCode.POLICY_VIOLATION, self._intake.abuse)
+        if self._inbound.abuse:
+            self._close(CloseCode.POLICY_VIOLATION, self._inbound.abuse)
 
     def _close(self, code: CloseCode, problem: Problem | None = None) -> None:
-        if problem and self.state not in (LEAVING, CLOSED):
+        if problem and self._state not in (SETTLING, CLOSED):
             self._socket.send([encode(ErrorFrame(problem))])
-        self._leave(str(code), problem)
+        self._end(Event.CLOSE, str(code), problem)
         self._socket.close(code)
 
-    def _leave(
-        self, cause: str, problem: Problem | None = None, awaits_answer: bool = False
-    ) -> None:
-        """Give up the route, the lease and the queue. Only the first call has anything to do."""
-        state, self.state = self.state, CLOSED
-        self._clear_deadline()
-        if state in (LEAVING, CLOSED):
+    def _end(self, event: Event, cause: str, problem: Problem | None = None) -> None:
+        """Give up the route, the lease and the queue, unless that has been done."""
+        before = self._state
+        self._advance(event)
+        if before in (SETTLING, CLOSED):
             return
         metrics.closes.of(cause).value += 1
-        if state is not OPEN:
+        if before is not OPEN:
             outcome = metrics.handshakes.series.get((problem.code if problem else "",))
             (outcome or metrics.handshakes.of("abandoned")).value += 1
         if self._queue is not None:
-            for parcel in self._queue.discard():
-                self._node.ledger.record(parcel, "target_closed")
-        self._count_unrouted(self._early or [])
+            if self._state is SETTLING:
+                self._socket.send(self._queue.take_errors())
+            self._count_dropped([*self._queue.discard(), *(self._early or ())])
         self._queue = self._early = None
+        if self._abandoned:
+            self._abandoned.set()
         if self._directory:
-            self._router.detach(self, awaits_answer)
-            self._directory.leave(self)
+            self._services.router.tell(messages.Detach(self.user, self, self._state is SETTLING))
+            self._directory.tell(messages.Leave(self))
+
+    def _count_dropped(self, dropped: list[Message]) -> None:
+        outcomes = self._services.outcomes
+        for message in dropped:
+            if type(message) is Parcel:
+                outcomes.record(message, "target_closed")
+            elif type(message) is Received:
+                for frame in message.frames:
+                    outcomes.record_unrouted(self.user, self.machine, frame, "sender_closed")
 
     def on_stop(self, unhandled: list[Message]) -> None:
         self._close(CloseCode.INTERNAL_ERROR)
-        self._count_unrouted(unhandled)
-        for message in unhandled:
-            if type(message) is Parcel:
-                self._node.ledger.record(message, "target_closed")
-
-
-def _split_off(received: Received, keep: int) -> Received:
-    """Shorten `received` to its first frames, and return the rest."""
-    rest = received.frames[keep:]
-    del received.frames[keep:]
-    size, received.size = received.size, sum(map(len, received.frames))
-    return Received(rest, size - received.size)
+        self._timer.close()
+        self._count_dropped(unhandled)

@@ -1,32 +1,34 @@
-"""What a connection does with the frames that it reads: charge, check, stamp, and hand them on."""
+"""The checks on what an endpoint sends: its rate limits, and then each frame's envelope."""
 
 import math
 from time import time
-from typing import TYPE_CHECKING
 
 from bridge import metrics
-from bridge.actors.connection.rates import Allowance
-from bridge.actors.router.outcomes import Parcel
+from bridge.actors.messages import Parcel, Router
+from bridge.actors.rates import Allowance
+from bridge.actors.router.outcomes import Outcomes
 from bridge.protocol import problems
 from bridge.protocol.envelope import readable_id, stamp
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected
 
-if TYPE_CHECKING:
-    from bridge.actors.supervisor import Node
 
-
-class Intake:
-    __slots__ = ("abuse", "_user", "_machine", "_generation", "_allowance", "_router", "_ledger")
+class Inbound:
+    __slots__ = ("abuse", "_user", "_machine", "_generation", "_allowance", "_router", "_outcomes")
 
     def __init__(
-        self, node: "Node", user: str, machine: str, generation: int, allowance: Allowance
+        self,
+        user: str,
+        machine: str,
+        generation: int,
+        allowance: Allowance,
+        router: Router,
+        outcomes: Outcomes,
     ) -> None:
         self.abuse: Problem | None = None  # Set once the endpoint has stayed over its rate.
         self._user, self._machine, self._generation = user, machine, generation
-        self._allowance = allowance
-        self._router, self._ledger = node.router, node.ledger
+        self._allowance, self._router, self._outcomes = allowance, router, outcomes
 
-    def take(self, frames: list[bytes], size: int) -> list[ErrorFrame]:
+    def route(self, frames: list[bytes], size: int) -> list[ErrorFrame]:
         """Give the router one parcel for each target. Returns the errors for all other frames."""
         errors: list[ErrorFrame] = []
         metrics.received_bytes.value += size
@@ -41,11 +43,11 @@ class Intake:
             parcel = Parcel(self._user, self._machine, self._generation, target, now, stamped)
             if not self._router.offer(parcel):
                 problem = problems.SERVICE_UNAVAILABLE
-                self._ledger.record(parcel, problem.code)
+                self._outcomes.record(parcel, problem.code)
                 errors += [ErrorFrame(problem, message_id) for message_id in parcel.message_ids()]
         return errors
 
-    def take_noise(self, count: int) -> None:
+    def charge_empty_frames(self, count: int) -> None:
         if wait := self._allowance.take(count, 0):
             self._over_rate(wait)
 
@@ -78,6 +80,5 @@ class Intake:
         return problem
 
     def _refusal(self, frame: bytes, problem: Problem) -> ErrorFrame:
-        named = readable_id(frame)
-        self._ledger.record_unrouted(self._user, self._machine, named, len(frame), problem.code)
-        return ErrorFrame(problem, named)
+        self._outcomes.record_unrouted(self._user, self._machine, frame, problem.code)
+        return ErrorFrame(problem, readable_id(frame))

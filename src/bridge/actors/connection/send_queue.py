@@ -4,7 +4,7 @@ from collections import deque
 from math import inf
 from time import monotonic
 
-from bridge.actors.router.outcomes import Parcel
+from bridge.actors.messages import Parcel
 from bridge.actors.runtime import Backlog
 from bridge.settings import KIB, MIB, Settings
 

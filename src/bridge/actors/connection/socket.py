@@ -11,7 +11,7 @@ class SocketListener(Protocol):
 
     def on_binary(self, message: bytes) -> None: ...
 
-    def on_noise(self, count: int) -> None:
+    def on_empty_frames(self, count: int) -> None:
         """Frames that carried nothing: pings, unasked pongs, empty fragments."""
 
     def on_pong(self) -> None:

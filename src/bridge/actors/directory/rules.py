@@ -45,7 +45,7 @@ def next_moment(roster: Roster, clock: int) -> Moment:
     return Moment(revision, revision if revision - clock < 1000 else clock)
 
 
-def greet(roster: Roster, machine: str, now: Moment, *, hello: Hello, limit: int) -> Endpoint:
+def register(roster: Roster, machine: str, now: Moment, hello: Hello, limit: int) -> Endpoint:
     reported: dict[str, Any] = asdict(hello.profile)
     reported["protocol_version"] = max(hello.protocol_versions)
     known = roster.endpoints.get(machine)
@@ -78,6 +78,16 @@ def restore(roster: Roster, machine: str, now: Moment, *, limit: int) -> Endpoin
     return _updated(known, now, status="active")
 
 
+def with_last_seen(roster: Roster, times: dict[str, int]) -> Roster:
+    """The roster with `last_seen_at` moved forward to these times, by machine id."""
+    later = {
+        machine: replace(endpoint, last_seen_at=at)
+        for machine, at in times.items()
+        if (endpoint := roster.endpoints.get(machine)) and at > endpoint.last_seen_at
+    }
+    return replace(roster, endpoints=roster.endpoints | later) if later else roster
+
+
 def find(roster: Roster, machine: str) -> Endpoint:
     if machine not in roster.endpoints:
         raise UnknownEndpoint
@@ -85,7 +95,7 @@ def find(roster: Roster, machine: str) -> Endpoint:
 
 
 def is_active(roster: Roster, machine: str, lease: Lease | None) -> bool:
-    """Whether the endpoint exists and is not revoked, by whichever store has the later news."""
+    """Whether the endpoint exists and is not revoked, by the store with the later change."""
     if lease and lease.generation > roster.revision:
         return not lease.revoked
     endpoint = roster.endpoints.get(machine)

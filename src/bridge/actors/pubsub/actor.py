@@ -1,255 +1,231 @@
 """One actor for each instance.
 
-Owns the subscription, the probe that shows it to be alive, and the outbound batches. Accepts what
-must go to other instances, and publishes it in that order, once: each round carries whatever
-gathered during the one before. What arrives goes to the router, in order. On any doubt it stops,
-as a crash does: all connections close with 1013, and a fresh actor subscribes under a new name.
+It owns the subscription and the traffic with other instances. It accepts `ToPubSub` messages and
+all that arrives on the subscription. It publishes in order and only once, and passes arrivals to
+the router in order.
+On any doubt it stops, as a crash does. All of this instance's connections then close with 1013,
+and a new actor subscribes under a new name.
 """
 
 import asyncio
 import itertools
-import secrets
-from collections.abc import Awaitable, Collection
-from functools import lru_cache
+from collections import deque
+from enum import Enum, auto
+from functools import lru_cache, partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec import Struct
 
 from bridge import metrics
-from bridge.actors.router.outcomes import Parcel
-from bridge.actors.runtime import Actor
+from bridge.actors import messages
+from bridge.actors.messages import AwaitFence, Parcel, Publish, Router, Settle, ToPubSub
+from bridge.actors.pubsub import subscription
+from bridge.actors.pubsub.subscription import Arrived, Item, SubscriptionLost, SubscriptionStatus
+from bridge.actors.router.outcomes import Outcomes
+from bridge.actors.runtime import Actor, Backlog, Scheduler
 from bridge.logs import log
 from bridge.protocol import problems
-from bridge.protocol.frames import Problem
 from bridge.settings import MIB
-from bridge.store.bus import Subscription
-from bridge.store.errors import StoreUnavailable
+from bridge.store.bus import Bus
 from bridge.store.leases import FENCE_SECONDS, Presence
 
-if TYPE_CHECKING:
-    from bridge.actors.supervisor import Node
-
-PROBE_SECONDS = 0.25
-# A probe that came back proves that nothing published before it was missed. It counts this long.
-TRUST_SECONDS = FENCE_SECONDS - PROBE_SECONDS
 ROUND_BYTES = 1 * MIB
 WAITING_BYTES = 64 * MIB
 
 
-class Bounce(Struct, array_like=True, tag=1, gc=False):
-    """Tells a sender which of its messages were not delivered."""
+class Published(Struct):
+    """Redis has answered a round of publishing: the listeners of each instance, or a failure."""
 
-    user: str
-    generation: int
-    message_ids: list[str]
-    problem: Problem
+    listeners: list[object]
 
 
-class Barrier(Struct, array_like=True, tag=2, gc=False):
-    """Asks an instance to say when its router has handled all that came before."""
-
-    origin: str
+class BarrierOver(Struct):
     token: int
-    is_fence: bool = True
+    is_answered: bool
 
 
-class Passed(Struct, array_like=True, tag=3, gc=False):
-    token: int
+class Timer(Enum):
+    TRUST = auto()
 
 
-class Probe(Struct, array_like=True, tag=4, gc=False):
-    sent_at: float
+class _Wait(Struct):
+    request: AwaitFence | Settle
+    unanswered: int
+    is_certain: bool = True
 
 
-Item = Parcel | Bounce | Barrier | Passed | Probe
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Item]).decode
+Message = ToPubSub | Arrived | Presence | SubscriptionLost | Published | BarrierOver | Timer
 
 
-class Outgoing(Struct, gc=False):
-    instance: str
-    item: Item
-    size: int
-
-
-class PubSubActor(Actor[Outgoing]):
+class PubSubActor(Actor[Message]):
     KIND = "pubsub"
     CAPACITY = 131_072
 
-    def __init__(self, node: "Node", delay: float) -> None:
-        super().__init__(node.scheduler)
-        self.instance = secrets.token_hex(8)
-        self.trusted_until = 0.0
-        self._node = node
-        self._bus = node.stores.bus
-        self._waiting_bytes = 0
-        # Remembers the first answer for each name, since no instance ever takes one up again.
-        self._stopped_by = lru_cache(1024)(lambda _instance: monotonic() + FENCE_SECONDS)
+    _router: Router
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        instance: str,
+        bus: Bus,
+        outcomes: Outcomes,
+        status: SubscriptionStatus,
+    ) -> None:
+        super().__init__(scheduler)
+        self._instance, self._bus, self._status = instance, bus, status
+        self._record = outcomes.record
+        self._unsent: deque[Publish] = deque()
+        self._unsent_bytes = 0
+        self._in_flight: dict[str, list[Item]] = {}  # One round at a time, by instance.
+        self._in_flight_since = 0.0
         self._tokens = itertools.count()
-        self._barriers: dict[int, asyncio.Future[None]] = {}
-        self._listening = node.spawn(self._listen(delay))
+        self._barriers: dict[int, _Wait] = {}
+        # This keeps the first answer for each name, since no instance takes up a name again.
+        self._stops_routing_by = lru_cache(1024)(lambda _instance: monotonic() + FENCE_SECONDS)
 
-    def forward(self, instance: str, parcel: Parcel) -> bool:
-        size = parcel.size
-        if self._waiting_bytes + size > WAITING_BYTES:
-            self.count_refused(1)
-            return False
-        self._waiting_bytes += size
-        if self.offer(Outgoing(instance, parcel, size)):
-            return True
-        self._waiting_bytes -= size
-        return False
+    def start(self, router: Router) -> None:
+        self._router = router
+        self.start_task(subscription.listen(self._bus, self._instance, self))
+        self.tell_later(subscription.TRUST_SECONDS, Timer.TRUST)
 
-    def post(self, instance: str, item: Bounce | Barrier | Passed) -> None:
-        self.tell(Outgoing(instance, item, 0))
+    def receive(self, batch: list[Message]) -> None:
+        for message in batch:
+            if type(message) is Publish:
+                self._enqueue(message)
+            elif type(message) is Arrived:
+                self._pass_on(subscription.decode_items(message.data))
+            elif type(message) is Published:
+                self._finish_round(message.listeners)
+            elif not self.is_stopped:
+                self._handle(message)
+        if self._unsent and not self._in_flight and not self.is_stopped:
+            self._start_round()
 
-    async def wait_until_heard(self, instances: Collection[str], is_fence: bool = True) -> bool:
-        """Whether each instance has acted on all that was published, or no longer listens.
+    def _handle(self, message: Message) -> None:
+        match message:
+            case Presence():
+                self._router.tell(message)
+            case Settle(instances=()):
+                self._finish_wait(_Wait(message, 0))
+            case AwaitFence() | Settle():
+                wait = _Wait(message, len(message.instances))
+                for instance in message.instances:
+                    self._barriers[token := next(self._tokens)] = wait
+                    self._enqueue(Publish(instance, messages.Barrier(self._instance, token)))
+                    self.tell_later(FENCE_SECONDS, BarrierOver(token, is_answered=False))
+            case BarrierOver(token, is_answered) if token in self._barriers:
+                wait = self._barriers.pop(token)
+                wait.unanswered -= 1
+                wait.is_certain &= is_answered
+                if not wait.unanswered:
+                    self._finish_wait(wait)
+            case Timer.TRUST if (left := self._status.trusted_until - monotonic()) > 0:
+                self.tell_later(left, Timer.TRUST)
+            case Timer.TRUST:
+                self._give_up("the subscription went silent")
+            case SubscriptionLost(reason):
+                self._give_up(reason)
 
-        A fence also waits until an instance that no longer listens must have stopped routing.
-        """
-        barriers = {next(self._tokens): asyncio.Future[None]() for _ in instances}
-        self._barriers |= barriers
-        try:
-            for instance, token in zip(instances, barriers, strict=True):
-                self.post(instance, Barrier(self.instance, token, is_fence))
-            if barriers:
-                await asyncio.wait(barriers.values(), timeout=FENCE_SECONDS)
-            return all(barrier.done() for barrier in barriers.values())
-        finally:
-            for token in barriers:
-                self._barriers.pop(token, None)
+    def _finish_wait(self, wait: _Wait) -> None:
+        if isinstance(request := wait.request, AwaitFence):
+            request.answer(None)
+        else:
+            settled = messages.Settled(request.user, request.generation, wait.is_certain)
+            self._router.tell_after_others(settled)
 
     # Outbound.
 
-    def receive(self, batch: list[Outgoing]) -> Awaitable[None] | None:
-        items: dict[str, list[Item]] = {}
-        size = 0
-        for position, message in enumerate(batch):
-            if size >= ROUND_BYTES:
-                self.put_back(batch[position:])
-                del batch[position:]
-            else:
-                items.setdefault(message.instance, []).append(message.item)
-                size += message.size
-        self._waiting_bytes -= size
-        published = self._bus.publish({to: _encode(its) for to, its in items.items()})
-        return self._conclude(batch, published, items)
+    def _enqueue(self, publish: Publish) -> None:
+        if type(publish.item) is Parcel and self._unsent_bytes + publish.size > WAITING_BYTES:
+            self.count_refused(1)
+            self._router.tell(messages.Undeliverable(publish.item, problems.SERVICE_UNAVAILABLE))
+        else:
+            self._unsent.append(publish)
+            self._unsent_bytes += publish.size
 
-    async def _conclude(
-        self,
-        batch: list[Outgoing],
-        published: Awaitable[list[object]],
-        items: dict[str, list[Item]],
-    ) -> None:
-        record, count = self._node.ledger.record, 0
-        try:
-            results = await published
-        except StoreUnavailable as failure:
-            results = [failure] * len(items)
-        batch.clear()  # These are counted here, and so must not be counted again by `on_stop`.
-        for listeners, (instance, sent) in zip(results, items.items(), strict=True):
+    def _start_round(self) -> None:
+        """Each round carries what has gathered during the one before."""
+        items, size = self._in_flight, 0
+        while self._unsent and size < ROUND_BYTES:
+            publish = self._unsent.popleft()
+            items.setdefault(publish.instance, []).append(publish.item)
+            size += publish.size
+        self._unsent_bytes -= size
+        self._in_flight_since = monotonic()
+        batches = {instance: subscription.encode_items(its) for instance, its in items.items()}
+        self._bus.publish(batches).add_done_callback(partial(self._on_reply, len(items)))
+
+    def _on_reply(self, count: int, reply: asyncio.Future[list[object]]) -> None:
+        self.tell(Published([None] * count if reply.exception() else reply.result()))
+
+    def _finish_round(self, results: list[object]) -> None:
+        items, self._in_flight, count = self._in_flight, {}, 0
+        for listeners, (instance, sent) in zip(results, items.items(), strict=False):
             for item in sent:
                 if listeners == 0:
                     self._found_no_listener(instance, item)
                 elif type(item) is Parcel:
-                    record(item, "forwarded" if type(listeners) is int else "unknown")
+                    self._record(item, "forwarded" if type(listeners) is int else "unknown")
                     count += len(item.frames)
         if count:
             metrics.publish_batch.observe(count)
         if any(type(listeners) is not int for listeners in results):
-            # No error may name these messages, since they may have arrived. A close says so.
+            # These messages may have arrived, so no error may name them. Only a close is true.
             self._give_up("a publish was not confirmed")
 
     def _found_no_listener(self, instance: str, item: Item) -> None:
-        # It may not know that yet, and go on routing its own connections until its probe is missed.
-        stopped_by = self._stopped_by(instance)
+        # That instance may not know it yet, and go on routing locally until its probe is missed.
+        delay = self._stops_routing_by(instance) - monotonic()
         if type(item) is Parcel:
-            self._node.router.return_to_sender(item, problems.TARGET_UNREACHABLE)
-        elif type(item) is Barrier:
-            delay = stopped_by - monotonic() if item.is_fence else 0
-            self._scheduler.loop.call_later(delay, self._pass_barrier, item.token)
+            self._router.tell(messages.Undeliverable(item, problems.TARGET_UNREACHABLE))
+        elif type(item) is messages.Barrier and (wait := self._barriers.get(item.token)):
+            is_fence = isinstance(wait.request, AwaitFence)
+            self.tell_later(delay if is_fence else 0, BarrierOver(item.token, is_answered=True))
 
-    def _pass_barrier(self, token: int) -> None:
-        if barrier := self._barriers.pop(token, None):
-            barrier.set_result(None)
+    def backlog(self) -> Backlog | None:
+        count = len(self._unsent) + sum(map(len, self._in_flight.values()))
+        mail = super().backlog()
+        return (
+            Backlog(count, self._unsent_bytes, self._in_flight_since).plus(mail) if count else mail
+        )
 
     # Inbound.
 
-    async def _listen(self, delay: float) -> None:
-        await asyncio.sleep(delay)
-        try:
-            subscription = await self._bus.subscribe(self.instance)
-            parts = (
-                self._read(subscription),
-                self._verify(subscription),
-                self._probe(),
-                self._watch(),
-            )
-            tasks = [asyncio.create_task(part) for part in parts]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await subscription.close()
-        except StoreUnavailable as failure:
-            self._give_up(str(failure))
-        except Exception as error:
-            self.crash(error)
-
-    async def _read(self, subscription: Subscription) -> None:
-        to_router = self._node.router.tell
-        while True:
-            received = await subscription.receive()
-            if isinstance(received, Presence):
-                to_router(received)
-                continue
-            for item in _decode(received):
-                if type(item) is Probe:
-                    self._on_probe(item.sent_at)
-                elif type(item) is Passed:
-                    self._pass_barrier(item.token)
-                else:
-                    to_router(item)  # type: ignore[arg-type]
+    def _pass_on(self, items: list[Item]) -> None:
+        for item in items:
+            if isinstance(item, subscription.Probe):
+                self._on_probe(item.sent_at)
+            elif type(item) is messages.BarrierAck:
+                self._handle(BarrierOver(item.token, is_answered=True))
+            else:
+                self._router.tell(item)
 
     def _on_probe(self, sent_at: float) -> None:
         metrics.probe_latency.observe(monotonic() - sent_at)
-        is_first, self.trusted_until = not self.trusted_until, sent_at + TRUST_SECONDS
-        if is_first:
-            self._node.on_subscribed()
-
-    async def _probe(self) -> None:
-        while True:
-            await self._bus.publish({self.instance: _encode([Probe(monotonic())])})
-            await asyncio.sleep(PROBE_SECONDS)
-
-    async def _verify(self, subscription: Subscription) -> None:
-        while True:
-            await asyncio.sleep(2 * PROBE_SECONDS)
-            await subscription.verify()
-
-    async def _watch(self) -> None:
-        await asyncio.sleep(TRUST_SECONDS)
-        while (left := self.trusted_until - monotonic()) > 0:
-            await asyncio.sleep(left)
-        raise StoreUnavailable("the subscription went silent")
+        status = self._status
+        if not status.trusted_until:
+            log.info("subscription.ready", instance=self._instance)
+            status.last_failure = ""
+            status.was_ready.set()
+        status.trusted_until = sent_at + subscription.TRUST_SECONDS
+        self._router.tell(messages.Trusted(status.trusted_until))
 
     def _give_up(self, reason: str) -> None:
-        if self.trusted_until:
+        if self._status.trusted_until:
             metrics.subscription_losses.value += 1
-            log.error("subscription.lost", instance=self.instance, reason=reason)
-        elif not self.is_stopped:
-            self._node.on_subscribe_failed(reason)
+            log.error("subscription.lost", instance=self._instance, reason=reason)
+        elif reason != self._status.last_failure:
+            self._status.last_failure = reason
+            log.warning("store.waiting", reason=reason)
         self.stop()
 
-    def on_stop(self, unhandled: list[Outgoing]) -> None:
-        for message in unhandled:
-            if type(message.item) is Parcel:
-                self._node.ledger.record(message.item, "routing_stopped")
-        self.trusted_until = 0.0
-        self._listening.cancel()
-        self._node.on_routing_stopped()
+    def on_stop(self, unhandled: list[Message]) -> None:
+        self._status.trusted_until = 0.0
+        for item in itertools.chain(*self._in_flight.values()):
+            if type(item) is Parcel:
+                self._record(item, "unknown")
+        self._in_flight = {}
+        for message in [*self._unsent, *unhandled]:
+            if type(message) is Publish and type(message.item) is Parcel:
+                self._record(message.item, "routing_stopped")
+        self._unsent.clear()

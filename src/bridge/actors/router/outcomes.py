@@ -1,45 +1,16 @@
-"""The unit of routing, and the one place that counts and logs what became of each message."""
+"""The one place that counts and logs what became of each agent message."""
 
 import time
 from contextlib import suppress
 
-from msgspec import Struct
-from msgspec.structs import replace
-
 from bridge import metrics
+from bridge.actors.messages import Parcel
 from bridge.logs import log
-from bridge.protocol.envelope import read_envelope, stamped_id
+from bridge.protocol.envelope import read_envelope, readable_id, stamped_id
 from bridge.protocol.frames import Rejected
 
 
-class Parcel(Struct, array_like=True, tag=0, gc=False):
-    """Stamped frames from one connection to one target, in order.
-
-    Redis's slow log keeps the first 128 bytes of a publish; these fields keep payloads past that.
-    """
-
-    user: str
-    source: str
-    source_generation: int
-    target: str
-    routed_at: float
-    frames: list[bytes]
-    # Set only for the way to another instance.
-    target_generation: int = 0
-    origin: str = ""
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.frames))
-
-    def message_ids(self) -> list[str]:
-        return [stamped_id(frame) for frame in self.frames]
-
-    def split(self, count: int) -> tuple["Parcel", "Parcel"]:
-        return replace(self, frames=self.frames[:count]), replace(self, frames=self.frames[count:])
-
-
-class Ledger:
+class Outcomes:
     def __init__(self, is_verbose: bool) -> None:
         self._is_verbose = is_verbose
         self._until_sample = 1
@@ -60,15 +31,12 @@ class Ledger:
         if self._is_verbose:
             _log_messages(parcel, result)
 
-    def record_unrouted(
-        self, user: str, source: str, message_id: str | None, size: int, result: str
-    ) -> None:
+    def record_unrouted(self, user: str, source: str, frame: bytes, result: str) -> None:
         """For a frame that never became part of a parcel."""
         self._counters[result][False].value += 1
         if self._is_verbose:
-            log.debug(
-                "message", user=user, source=source, message_id=message_id, size=size, result=result
-            )
+            facts = {"message_id": readable_id(frame), "size": len(frame), "result": result}
+            log.debug("message", user=user, source=source, **facts)
 
 
 def _log_messages(parcel: Parcel, result: str) -> None:

@@ -19,7 +19,7 @@ from bridge.metrics import ACTOR_KINDS
 
 if TYPE_CHECKING:
     from bridge.actors.runtime import Actor, Kind
-    from bridge.actors.supervisor import Node
+    from bridge.actors.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -113,16 +113,22 @@ async def add_up(kind: "Kind") -> Totals:
     return totals
 
 
-async def survey(node: "Node", query: Query) -> Report:
+async def survey(supervisor: "Supervisor", query: Query) -> Report:
     leaders: list[Row] = []
     matched = 0
     for kind in [query.kind] if query.kind else ACTOR_KINDS:
-        async for actors in in_slices(list(node.scheduler.kinds[kind].live)):
+        async for actors in in_slices(list(supervisor.scheduler.kinds[kind].live)):
             rows = [_row(actor) for actor in actors if actor.user.startswith(query.user)]
             matched += len(rows)
             leaders = heapq.nlargest(query.limit, leaders + rows, key=query.rank)
-    state = "draining" if node.is_draining else "serving" if node.is_subscribed else "unsubscribed"
-    return Report(state, len(node.connections), matched, leaders)
+    state = (
+        "draining"
+        if supervisor.is_draining
+        else "serving"
+        if supervisor.is_subscribed
+        else "unsubscribed"
+    )
+    return Report(state, len(supervisor.connections), matched, leaders)
 
 
 def _row(actor: "Actor[Any]") -> Row:

@@ -14,12 +14,12 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
 from litestar.types import ASGIApp
 
-from bridge.actors.supervisor import Node
+from bridge.actors.supervisor import Supervisor
 from bridge.http.methods import with_head_and_allow
 from bridge.http.ops.actor_report import BadQuery, Query, Report, survey
 from bridge.http.ops.prometheus import scrape
+from bridge.http.transport.listener import Certificate
 from bridge.logs import log_crash
-from bridge.server.tls import ServedCertificate
 
 _PAGE = (files("bridge.http.ops") / "page.html").read_text(encoding="utf-8")
 
@@ -42,7 +42,7 @@ async def page() -> str:
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
 async def metrics(request: Request[Any, Any, Any]) -> bytes:
-    return await scrape(request.app.state.node, request.app.state.tls)
+    return await scrape(request.app.state.supervisor, request.app.state.tls)
 
 
 @get("/actors")
@@ -51,7 +51,7 @@ async def actors(request: Request[Any, Any, Any]) -> Report:
         query = Query.from_text(request.query_params)
     except BadQuery as error:
         raise ValidationException(str(error)) from None
-    return await survey(request.app.state.node, query)
+    return await survey(request.app.state.supervisor, query)
 
 
 async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
@@ -63,7 +63,7 @@ async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
         return
     with suppress(ValueError):
         host = urlsplit(f"//{request.headers['host']}").hostname or ""
-        if host in ("localhost", request.app.state.node.settings.ops_host.lower()):
+        if host in ("localhost", request.app.state.supervisor.settings.ops_host.lower()):
             return
         ip_address(host)
         return
@@ -77,10 +77,10 @@ def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Respo
     return Response({"error": "the request failed; see the log"}, status_code=503)
 
 
-def create_ops_app(node: Node, tls: ServedCertificate | None) -> ASGIApp:
+def create_ops_app(supervisor: Supervisor, tls: Certificate | None) -> ASGIApp:
     app = Litestar(
         [page, metrics, actors],
-        state=State({"node": node, "tls": tls}),
+        state=State({"supervisor": supervisor, "tls": tls}),
         before_request=_refuse_rebound_names,
         exception_handlers={Exception: _answer_failure},
         response_headers={"X-Content-Type-Options": "nosniff"},

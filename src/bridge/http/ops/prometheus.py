@@ -24,11 +24,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from bridge import metrics
-from bridge.actors.supervisor import Node
+from bridge.actors.supervisor import Supervisor
 from bridge.http.app import VERSION
 from bridge.http.ops.actor_report import Totals, add_up, in_slices
-from bridge.http.transport.listener import file_limit
-from bridge.server.tls import ServedCertificate
+from bridge.http.transport.listener import Certificate, file_limit
 
 _STARTED_AT = time.time()
 _BY_KIND = {
@@ -49,9 +48,9 @@ class _Collected(Collector):
         return self.families
 
 
-async def scrape(node: Node, tls: ServedCertificate | None) -> bytes:
-    totals = {name: await add_up(kind) for name, kind in node.scheduler.kinds.items()}
-    gauges = [*_mailboxes(totals), *_instance(node), *_process(await _count_open_files())]
+async def scrape(supervisor: Supervisor, tls: Certificate | None) -> bytes:
+    totals = {name: await add_up(kind) for name, kind in supervisor.scheduler.kinds.items()}
+    gauges = [*_mailboxes(totals), *_instance(supervisor), *_process(await _count_open_files())]
     gauges.append(_certificate_expiry(tls))
     text = generate_latest(_Collected(gauges))
     await asyncio.sleep(0)
@@ -84,19 +83,25 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"bridge_{name}", meaning, value)
 
 
-def _instance(node: Node) -> Iterator[Metric]:
-    budget = node.settings.instance_queue_bytes
-    yield _gauge("connections", "Open WebSockets.", len(node.connections))
-    yield _gauge("connections_limit", "Most WebSockets allowed.", node.settings.max_connections)
-    yield _gauge("send_queue_bytes", "Bytes in all send queues.", budget - node.queue_budget.free)
+def _instance(supervisor: Supervisor) -> Iterator[Metric]:
+    budget = supervisor.settings.instance_queue_bytes
+    yield _gauge("connections", "Open WebSockets.", len(supervisor.connections))
+    yield _gauge(
+        "connections_limit", "Most WebSockets allowed.", supervisor.settings.max_connections
+    )
+    yield _gauge(
+        "send_queue_bytes", "Bytes in all send queues.", budget - supervisor.queue_budget.free
+    )
     yield _gauge("send_queue_limit_bytes", "Most bytes allowed in all send queues.", budget)
-    yield _gauge("subscription_up", "1 while probes return through Redis.", node.is_subscribed)
-    yield _gauge("draining", "1 while the instance shuts down.", node.is_draining)
+    yield _gauge(
+        "subscription_up", "1 while probes return through Redis.", supervisor.is_subscribed
+    )
+    yield _gauge("draining", "1 while the instance shuts down.", supervisor.is_draining)
     build = {"version": VERSION, "python": platform.python_version()}
     yield InfoMetricFamily("bridge_build", "Versions of the bridge and of Python.", build)
 
 
-def _certificate_expiry(tls: ServedCertificate | None) -> Metric:
+def _certificate_expiry(tls: Certificate | None) -> Metric:
     return _gauge(
         "tls_certificate_expiry_timestamp_seconds",
         "When the served certificate expires, Unix time; 0 without TLS.",

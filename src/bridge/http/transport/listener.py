@@ -11,9 +11,10 @@ import re
 import resource
 import socket
 import ssl
+from datetime import datetime
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import httptools
@@ -27,7 +28,6 @@ from bridge.http.transport.http_sockets import IDLE_SECONDS, HttpSockets
 from bridge.http.transport.websocket import WebSocket
 from bridge.protocol.frames import encode
 from bridge.protocol.rest import Body
-from bridge.server.tls import ServedCertificate
 from bridge.settings import KIB
 
 PART_BYTES = 32 * KIB  # For a request's head, and again for its body.
@@ -41,6 +41,13 @@ _SCHEME_AND_HOST = re.compile(rb"\A(?:http|ws)s?://[^/?]*/?", re.IGNORECASE)
 _NOBODY = asyncio.Protocol()
 _RESERVED_FILES = 64
 _SLICE_BYTES = 4 * KIB
+
+
+class Certificate(Protocol):
+    """The certificate to serve. Both fields change when it is renewed."""
+
+    context: ssl.SSLContext | None
+    expires_at: datetime
 
 
 def file_limit() -> int:
@@ -313,7 +320,7 @@ class Listener:
         self._upgraded = upgraded
         self._spare_files = file_limit() - _RESERVED_FILES
 
-    async def serve(self, bound: socket.socket, tls: ServedCertificate | None = None) -> None:
+    async def serve(self, bound: socket.socket, tls: Certificate | None = None) -> None:
         """Serve until cancelled."""
         loop = asyncio.get_running_loop()
         bound.setblocking(False)
@@ -326,10 +333,11 @@ class Listener:
                 await asyncio.sleep(1)
         finally:
             loop.remove_reader(bound)
-            bound.close()
-            self.sockets.drop_beyond(0)
 
-    def _accept(self, bound: socket.socket, tls: ServedCertificate | None) -> None:
+    def count_sockets(self) -> int:
+        return len(self._upgraded) + len(self.state.connections)
+
+    def _accept(self, bound: socket.socket, tls: Certificate | None) -> None:
         for _ in range(ACCEPTS_PER_TURN):
             try:
                 accepted, _ = bound.accept()

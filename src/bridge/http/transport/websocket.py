@@ -77,7 +77,7 @@ class WebSocket(asyncio.BufferedProtocol):
             "_parser",
             "_fragments",
             "_is_binary",
-            "_is_deaf",
+            "_discards_input",
             "is_paused",
             "_is_penalised",
         ),
@@ -94,7 +94,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._parser: FrameParser | None = None
         self._fragments: bytearray | None = None
         self._is_binary = False
-        self._is_deaf = False  # After a violation or the peer's close, input is thrown away.
+        self._discards_input = False  # After a violation or the peer's close, input is thrown away.
         self.is_paused = self._is_penalised = False
 
         self._is_writable = True
@@ -116,12 +116,12 @@ class WebSocket(asyncio.BufferedProtocol):
     # Reading.
 
     def get_buffer(self, sizehint: int) -> Any:
-        if self._is_deaf:
+        if self._discards_input:
             return _discarded
         return (self._parser or self._parsers.free).buffer(-1)[: self._read_bytes]
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._is_deaf:
+        if self._discards_input:
             return
         self._received += nbytes
         parser = self._parser or self._parsers.free
@@ -133,9 +133,9 @@ class WebSocket(asyncio.BufferedProtocol):
             self._parser = parser
 
         if not is_simple or self._fragments is not None or self._has_closed:
-            self._read_with_care(frames, sink.violation)
+            self._read_slow_path(frames, sink.violation)
         elif not all(map(bytes.isascii, frames)):
-            self._read_with_care(frames, None)
+            self._read_slow_path(frames, None)
         elif frames:
             self._listener.on_frames(frames)
 
@@ -146,10 +146,10 @@ class WebSocket(asyncio.BufferedProtocol):
             self._read_bytes = FLOODER_READ_BYTES
             self._sit_out(len(frames) * PENALTY_PER_FRAME)
 
-    def _read_with_care(self, frames: list[bytes | Frame], violation: CloseCode | None) -> None:
+    def _read_slow_path(self, frames: list[bytes | Frame], violation: CloseCode | None) -> None:
         texts: list[bytes] = []
         pongs: list[bytes] = []
-        noise = 0
+        empty = 0
         try:
             for frame in frames:
                 if isinstance(frame, bytes):
@@ -159,14 +159,14 @@ class WebSocket(asyncio.BufferedProtocol):
                 elif frame.has_reserved_bits:
                     raise _Violation(CloseCode.PROTOCOL_ERROR)
                 elif frame.opcode == PONG:
-                    noise += not self._note_pong(frame.payload)
+                    empty += not self._note_pong(frame.payload)
                 elif frame.opcode == PING:
                     pongs.append(_control_frame(PONG, frame.payload))
                 elif frame.opcode == CLOSE:
                     self._peer_close, violation = _close_code(frame.payload), None
                     break
                 elif (message := self._add_fragment(frame)) is None:
-                    noise += not frame.payload
+                    empty += not frame.payload
                 elif not self._is_binary:
                     texts.append(_checked_text(message))
                 elif not self._has_closed:
@@ -178,11 +178,11 @@ class WebSocket(asyncio.BufferedProtocol):
 
         self._answer_pings(pongs)
         self._pass_on(texts)
-        if (noise or pongs) and not self._has_closed:
-            self._listener.on_noise(noise + len(pongs))
+        if (empty or pongs) and not self._has_closed:
+            self._listener.on_empty_frames(empty + len(pongs))
         if violation or self._peer_close is not None:
             # Its parser has seen a close or broken input, and can serve nobody else.
-            self._is_deaf, self._parser, self._fragments = True, None, None
+            self._discards_input, self._parser, self._fragments = True, None, None
             if self._has_closed:
                 self._hang_up()
             else:
@@ -325,7 +325,7 @@ class WebSocket(asyncio.BufferedProtocol):
         # Closing with unread input would reset the link, and the peer could lose the code.
         self.resume_reading()
         self._abort_unless_moving(None, CLOSE_EXTENSIONS)
-        if self._is_deaf:
+        if self._discards_input:
             self._hang_up()
 
     def _hang_up(self) -> None:

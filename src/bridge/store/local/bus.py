@@ -1,7 +1,7 @@
 """The bus within one process, for `bridge dev`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from bridge.store.leases import Presence
 
@@ -31,7 +31,7 @@ class MemoryBus:
         )
         return self._subscriptions[instance]
 
-    def publish(self, batches: Mapping[str, bytes]) -> Awaitable[list[object]]:
+    def publish(self, batches: Mapping[str, bytes]) -> asyncio.Future[list[object]]:
         for instance in batches.keys() & self._subscriptions.keys():
             self._subscriptions[instance].inbox.put_nowait(batches[instance])
         listeners: asyncio.Future[list[object]] = asyncio.Future()

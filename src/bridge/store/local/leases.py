@@ -39,8 +39,8 @@ class MemoryLeases:
         old = (await self.read(user)).leases.get(machine)
         wins = old is None or old.generation < lease.generation
         await self._change(user, lease.generation, {machine: lease} if wins else {})
-        ousted = [old.instance] if wins and old and old.instance else []
-        return Takeover(bool(ousted), ousted)
+        to_fence = [old.instance] if wins and old and old.instance else []
+        return Takeover(bool(to_fence), to_fence)
 
     async def _change(self, user: str, revision: int, leases: dict[str, Lease]) -> None:
         old = await self.read(user)

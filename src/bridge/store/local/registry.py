@@ -44,6 +44,6 @@ class SqliteRegistry:
             query = "SELECT user_id, revision FROM directories WHERE user_id = ?"
             return dict(row for user in users for row in sql.execute(query, (user,)))
 
-    async def mark_seen(self, sightings: Sequence[tuple[str, str, int]]) -> None:
+    async def mark_seen(self, updates: Sequence[tuple[str, str, int]]) -> None:
         with self._transaction() as sql:
-            sql.executemany(_MARK_SEEN, [(at, user, machine) for user, machine, at in sightings])
+            sql.executemany(_MARK_SEEN, [(at, user, machine) for user, machine, at in updates])

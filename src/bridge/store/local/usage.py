@@ -9,7 +9,7 @@ class MemoryUsage:
     def __init__(self) -> None:
         self._paid_at: defaultdict[str, dict[str, float]] = defaultdict(dict)
 
-    async def settle(self, user: str, costs: Mapping[str, float], age: float) -> dict[str, float]:
+    async def add(self, user: str, costs: Mapping[str, float], age: float) -> dict[str, float]:
         paid_at, now = self._paid_at[user], time.monotonic()
         for bucket, cost in costs.items():
             paid_at[bucket] = max(paid_at.get(bucket, 0), now - age) + cost

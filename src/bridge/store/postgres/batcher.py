@@ -12,7 +12,7 @@ R = TypeVar("R")
 MOST_CALLS = 256
 
 
-class Gathering(Generic[A, R]):
+class Batcher(Generic[A, R]):
     """Calls that come while a statement is in flight share the next one."""
 
     def __init__(self, run: Callable[[list[A]], Awaitable[list[R]]]) -> None:

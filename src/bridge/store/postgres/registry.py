@@ -11,7 +11,7 @@ from time import monotonic
 from msgspec import Struct
 
 from bridge.protocol.frames import encode
-from bridge.store.postgres.batcher import Gathering
+from bridge.store.postgres.batcher import Batcher
 from bridge.store.postgres.database import Database
 from bridge.store.registry import COLUMNS, Endpoint, Roster
 
@@ -75,9 +75,9 @@ class _Change(Struct):
 class PostgresRegistry:
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
-        self._load_active = Gathering(partial(self._load_many, revoked=False))
-        self._load_all = Gathering(partial(self._load_many, revoked=True))
-        self._save = Gathering(self._save_many)
+        self._load_active = Batcher(partial(self._load_many, revoked=False))
+        self._load_all = Batcher(partial(self._load_many, revoked=True))
+        self._save = Batcher(self._save_many)
         self._clock_offset = 0.0  # From the monotonic clock to the database's, in ms.
 
     def now(self) -> int:
@@ -92,8 +92,8 @@ class PostgresRegistry:
     async def revisions(self, users: Sequence[str]) -> dict[str, int]:
         return dict(await self._fetch(_REVISIONS, users))
 
-    async def mark_seen(self, sightings: Sequence[tuple[str, str, int]]) -> None:
-        users, machines, times = zip(*sightings, strict=True)
+    async def mark_seen(self, updates: Sequence[tuple[str, str, int]]) -> None:
+        users, machines, times = zip(*updates, strict=True)
         await self._fetch(_MARK_SEEN, users, machines, [str(time) for time in times])
 
     async def _load_many(

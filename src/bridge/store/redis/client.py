@@ -34,7 +34,7 @@ class Script:
         self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
 
 
-class RedisLink:
+class RedisClient:
     def __init__(self, server: RedisServer) -> None:
         self.server = server
         self._loop = asyncio.get_running_loop()
@@ -95,15 +95,14 @@ class RedisLink:
         except StoreUnavailable as failure:
             self._fail(failure)
             return
-        parts = self._write(connection), self._read(connection), self._watch_deadline()
-        tasks = [self._loop.create_task(part) for part in parts]
         try:
-            await asyncio.gather(*tasks)
-        except Exception as error:
-            self._fail(self.server.explain(error))
+            async with asyncio.TaskGroup() as tasks:
+                for work in self._write(connection), self._read(connection), self._watch_deadline():
+                    tasks.create_task(work)
+        except* Exception as failures:
+            if self._session is asyncio.current_task():
+                self._fail(self.server.explain(failures.exceptions[0]))
         finally:
-            for task in tasks:
-                task.cancel()
             await connection.disconnect(nowait=True)
 
     async def _write(self, connection: AbstractConnection) -> None:

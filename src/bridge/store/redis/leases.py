@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.store.leases import FENCE_SECONDS, Lease, Presence, Takeover
-from bridge.store.redis.client import RedisLink, Script
+from bridge.store.redis.client import RedisClient, Script
 from bridge.store.redis.keys import Keys
 
 decode_presence = msgspec.json.Decoder(Presence).decode
@@ -28,8 +28,8 @@ _decode_stored = msgspec.json.Decoder(_Stored).decode
 
 
 class RedisLeases:
-    def __init__(self, link: RedisLink, keys: Keys, ttl: float) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient, keys: Keys, ttl: float) -> None:
+        self._client = client
         self._keys = keys
         self._constants = (keys.channel(""), round(ttl * 1000), round(FENCE_SECONDS * 1000))
 
@@ -49,8 +49,8 @@ class RedisLeases:
         await self._run([(user, "announce", revision)])
 
     async def read(self, user: str) -> Presence:
-        replies = await self._link.pipeline([("GET", self._keys.leases(user)), ("TIME",)])
-        document, (seconds, microseconds) = self._link.accepted(replies)
+        replies = await self._client.pipeline([("GET", self._keys.leases(user)), ("TIME",)])
+        document, (seconds, microseconds) = self._client.accepted(replies)
         stored, now = (
             _decode_stored(document or b"{}"),
             int(seconds) * 1000 + int(microseconds) // 1000,
@@ -62,7 +62,7 @@ class RedisLeases:
         return Presence(user, stored.revision, leases)
 
     async def _run(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        return await self._link.evaluate(
+        return await self._client.evaluate(
             _SCRIPT, [(self._keys.leases(call[0]), *self._constants, *call) for call in calls]
         )
 

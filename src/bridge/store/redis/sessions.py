@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from bridge.protocol.rules import SESSION_COOKIE, is_uuid
-from bridge.store.redis.client import RedisLink, Refusal
+from bridge.store.redis.client import RedisClient, Refusal
 
 LOOKUP_PREFIX = f"lookup:{SESSION_COOKIE}:"
 
@@ -20,25 +20,27 @@ _decode_session = msgspec.json.Decoder(_Session).decode
 
 
 class RedisSessions:
-    def __init__(self, link: RedisLink) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def verify(self) -> None:
         """Raise `StoreUnavailable` unless both commands that read a session work."""
         commands = ("GET", LOOKUP_PREFIX + _NOBODY), ("HGET", f"{SESSION_COOKIE}:{_NOBODY}", "")
-        self._link.accepted(await self._link.pipeline(commands))
+        self._client.accepted(await self._client.pipeline(commands))
 
     async def users(self, cookies: Sequence[str]) -> dict[str, str | None]:
         users: dict[str, str | None] = {}
         owners: dict[str, str] = {}
-        lookups = await self._link.pipeline([("GET", LOOKUP_PREFIX + cookie) for cookie in cookies])
+        lookups = await self._client.pipeline(
+            [("GET", LOOKUP_PREFIX + cookie) for cookie in cookies]
+        )
         for cookie, owner in zip(cookies, lookups, strict=True):
             if isinstance(owner, bytes) and is_uuid(user := owner.decode("latin-1")):
                 owners[cookie] = user
             elif not isinstance(owner, Refusal):
                 users[cookie] = None
         if owners:
-            sessions = await self._link.pipeline(
+            sessions = await self._client.pipeline(
                 [("HGET", f"{SESSION_COOKIE}:{user}", cookie) for cookie, user in owners.items()]
             )
             for (cookie, user), session in zip(owners.items(), sessions, strict=True):

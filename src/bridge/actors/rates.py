@@ -1,71 +1,90 @@
-"""Rate limits. The buckets are local; the store squares them with other instances' afterwards.
+"""Rate limits. The buckets are local, and instances share their usage through Redis afterwards.
 
-A bucket is a debt in seconds that time pays off. It admits while the debt is within the burst.
+A bucket holds a debt in seconds: at 500 messages a second, each message adds 2 ms, and time pays
+the debt off. The bucket admits more while its debt is within the burst.
 """
 
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from bridge.protocol.rules import ABUSE_SECONDS, BURST_SECONDS, CALM_SECONDS
+from bridge.settings import Settings
 from bridge.store.errors import StoreUnavailable
-
-if TYPE_CHECKING:
-    from bridge.actors.supervisor import Node
+from bridge.store.usage import Usage
 
 CONNECT_BURST_SECONDS = 12.0
 
-# A connection pays this far ahead, so that most messages cost it two subtractions.
+# A connection pays this far ahead, so that most messages cost it only two subtractions.
 _PREPAID_SECONDS = 0.01
-# The store hears of spending once it adds up to this much, and only if it matters elsewhere: the
-# user is on other instances too, or has a debt that moving to one would otherwise clear.
-_WORTH_SETTLING = 0.05
+# Usage is shared once it adds up to this much, and only if other instances need to know: the user
+# is connected there too, or has a lasting debt, which moving there would otherwise clear.
+_WORTH_SHARING = 0.05
 _LASTING_DEBT = 0.25
-_SETTLE_INTERVAL = 0.1
-
-
-async def charge_connection(node: "Node", user: str) -> tuple[float, dict[str, float]]:
-    """Count an upgrade. Returns the seconds to wait if it is refused, and the user's debts."""
-    cost = 1 / node.settings.user_connect_rate
-    debts = await node.stores.usage.settle(user, {"connect": cost}, 0)
-    wait = debts.pop("connect", 0) - max(CONNECT_BURST_SECONDS, cost) - 1e-3
-    if wait > 0:
-        await node.stores.usage.settle(user, {"connect": -cost}, 0)
-    return max(0, wait), debts
+_SHARE_INTERVAL = 0.1
 
 
 class _Bucket:
-    __slots__ = ("rate", "paid_at", "unsettled")
+    __slots__ = ("rate", "paid_at", "unshared")
 
     def __init__(self, rate: float) -> None:
         self.rate = rate
-        self.paid_at = self.unsettled = 0.0
+        self.paid_at = self.unshared = 0.0
 
     def wait_for(self, amount: float, now: float) -> float:
         return max(0.0, self.paid_at - now) + amount / self.rate - BURST_SECONDS
 
 
+class RateLimiter:
+    """The rate limits of all users on this instance."""
+
+    def __init__(self, settings: Settings, usage: Usage) -> None:
+        self._settings, self._usage = settings, usage
+        self._users: dict[str, UserRates] = {}
+        self._to_share: asyncio.Queue[UserRates] = asyncio.Queue()
+
+    def of(self, user: str) -> "UserRates":
+        if user not in self._users:
+            self._users[user] = UserRates(user, self._settings, self._to_share)
+        return self._users[user]
+
+    def forget(self, user: str) -> None:
+        self._users.pop(user, None)
+
+    async def charge_upgrade(self, user: str) -> tuple[float, dict[str, float]]:
+        """Returns the seconds to wait if the upgrade is refused, and the user's debts."""
+        cost = 1 / self._settings.user_connect_rate
+        debts = await self._usage.add(user, {"connect": cost}, 0)
+        wait = debts.pop("connect", 0) - max(CONNECT_BURST_SECONDS, cost) - 1e-3
+        if wait > 0:
+            await self._usage.add(user, {"connect": -cost}, 0)
+        return max(0, wait), debts
+
+    async def share_usage(self) -> None:
+        while True:
+            due = [await self._to_share.get()]
+            due += [self._to_share.get_nowait() for _ in range(self._to_share.qsize())]
+            await asyncio.gather(*(rates.share(self._usage) for rates in due))
+            await asyncio.sleep(_SHARE_INTERVAL)
+
+
 class UserRates:
-    """A user's buckets on this instance, and those of their endpoints. They outlive connections."""
+    """The buckets of one user and their endpoints. They outlast connections."""
 
-    __slots__ = ("spans_instances", "_node", "_user", "_buckets", "_is_settling")
+    __slots__ = ("spans_instances", "_user", "_settings", "_buckets", "_to_share", "_is_queued")
 
-    def __init__(self, node: "Node", user: str) -> None:
-        self.spans_instances = False
-        self._node = node
-        self._user = user
+    def __init__(self, user: str, settings: Settings, to_share: "asyncio.Queue[UserRates]") -> None:
+        self.spans_instances = self._is_queued = False
+        self._user, self._settings, self._to_share = user, settings, to_share
         self._buckets: dict[str, _Bucket] = {}
-        self._is_settling = False
 
     def allowance(self, machine: str, debts: Mapping[str, float]) -> "Allowance":
-        settings = self._node.settings
         rates = {
-            "messages": settings.user_message_rate,
-            "bytes": settings.user_byte_rate,
-            f"messages:{machine}": settings.endpoint_message_rate,
-            f"bytes:{machine}": settings.endpoint_byte_rate,
+            "messages": self._settings.user_message_rate,
+            "bytes": self._settings.user_byte_rate,
+            f"messages:{machine}": self._settings.endpoint_message_rate,
+            f"bytes:{machine}": self._settings.endpoint_byte_rate,
         }
         buckets = tuple(
             self._buckets.setdefault(name, _Bucket(rate)) for name, rate in rates.items()
@@ -76,35 +95,27 @@ class UserRates:
     def charge(self, bucket: _Bucket, amount: float, now: float) -> None:
         cost = amount / bucket.rate
         bucket.paid_at = max(bucket.paid_at, now) + cost
-        bucket.unsettled += cost
+        bucket.unshared += cost
         if not self.spans_instances:
-            bucket.unsettled = min(bucket.unsettled, bucket.paid_at - now)
-        if not self._is_settling and self._is_worth_settling(bucket, now):
-            self._is_settling = True
-            self._node.spawn(self._settle())
-
-    def _is_worth_settling(self, bucket: _Bucket, now: float) -> bool:
+            bucket.unshared = min(bucket.unshared, bucket.paid_at - now)
         matters = self.spans_instances or bucket.paid_at - now >= _LASTING_DEBT
-        return matters and bucket.unsettled >= _WORTH_SETTLING
+        if matters and bucket.unshared >= _WORTH_SHARING and not self._is_queued:
+            self._is_queued = True
+            self._to_share.put_nowait(self)
 
-    async def _settle(self) -> None:
-        try:
-            while any(self._is_worth_settling(b, monotonic()) for b in self._buckets.values()):
-                costs = {name: b.unsettled for name, b in self._buckets.items() if b.unsettled}
-                for name in costs:
-                    self._buckets[name].unsettled = 0.0
-                with suppress(StoreUnavailable):
-                    usage = self._node.stores.usage
-                    self._adopt(await usage.settle(self._user, costs, _SETTLE_INTERVAL))
-                await asyncio.sleep(_SETTLE_INTERVAL)
-        finally:
-            self._is_settling = False
+    async def share(self, usage: Usage) -> None:
+        self._is_queued = False
+        costs = {name: bucket.unshared for name, bucket in self._buckets.items() if bucket.unshared}
+        for name in costs:
+            self._buckets[name].unshared = 0.0
+        with suppress(StoreUnavailable):
+            self._adopt(await usage.add(self._user, costs, _SHARE_INTERVAL))
 
     def _adopt(self, debts: Mapping[str, float]) -> None:
         now = monotonic()
         for name in debts.keys() & self._buckets.keys():
             bucket = self._buckets[name]
-            bucket.paid_at = max(bucket.paid_at, now + debts[name] + bucket.unsettled)
+            bucket.paid_at = max(bucket.paid_at, now + debts[name] + bucket.unshared)
 
 
 class Allowance:
