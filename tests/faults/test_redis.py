@@ -101,7 +101,7 @@ async def test_a_publish_whose_reply_is_lost_is_neither_repeated_nor_denied(rig,
     assert [frame["message_id"] for frame in phone.received()] == [sent]
 
 
-async def test_a_subscriber_dropped_for_its_output_buffer_does_not_go_on_deaf(rig):
+async def test_a_subscriber_dropped_for_its_output_buffer_notices_it(rig):
     deployment = rig("--client-output-buffer-limit", "pubsub 2mb 0 0")
     desktop, phone = await pair(deployment, user := deployment.login())
     deployment.redis_link.black_hole(subscribers)
@@ -150,14 +150,14 @@ async def test_a_message_for_a_connection_that_was_replaced_on_the_way_is_stale(
     await desktop.reaches(new_phone)
 
 
-@pytest.mark.parametrize("ousting", ["revoke", "replace"])
-async def test_an_ousting_is_confirmed_only_once_a_deaf_instance_has_stopped(rig, ousting):
+@pytest.mark.parametrize("change", ["revoke", "replace"])
+async def test_a_revoke_or_replacement_waits_for_an_instance_that_cannot_hear_it(rig, change):
     deployment = rig()
     old, phone = await pair(deployment, user := deployment.login())
     neighbour = await Endpoint.join(deployment.a, user)
     deployment.redis_link.black_hole(subscribers)
     started = time.monotonic()
-    if ousting == "revoke":
+    if change == "revoke":
         assert (await rest(deployment.b, user, "POST", f"/{old.id}/revoke")).status_code == 200
     else:
         await Endpoint.join(deployment.b, user, old.id)
@@ -165,7 +165,7 @@ async def test_an_ousting_is_confirmed_only_once_a_deaf_instance_has_stopped(rig
     for sender, target in (old, neighbour), (old, phone), (neighbour, old):
         with suppress(ConnectionClosed):
             await sender.send(target)
-    await old.ending(), await neighbour.ending()
+    assert [await old.ending(), await neighbour.ending()] == [TOLD_TO_RETRY] * 2
     await phone.reaches(phone)
     assert not [frame for frame in old.received() + neighbour.received() if "payload" in frame]
 

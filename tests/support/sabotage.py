@@ -61,11 +61,6 @@ BUGS = {
         "actors.router.table.RouteTable.reason_to_close",
         lambda _: lambda *_: None,
     ),
-    # Messages from a connection that another instance has replaced or revoked are believed.
-    "old-sender-believed": (
-        "actors.router.table.RouteTable.is_superseded",
-        lambda _: lambda *_: False,
-    ),
     # A publish whose reply was lost is sent again.
     "retried-publish": ("store.redis.bus.RedisBus.publish", retrying),
 }

@@ -119,7 +119,7 @@ class UserRates:
 
 
 class Allowance:
-    """One connection's draw on four buckets: messages and bytes, for its user and its endpoint."""
+    """One connection's use of four buckets: messages and bytes, for its user and its endpoint."""
 
     __slots__ = ("_rates", "_buckets", "_messages", "_bytes", "_over_since", "_refused_at")
 
@@ -147,7 +147,7 @@ class Allowance:
         self._refused_at = now
         if now - self._over_since >= ABUSE_SECONDS:
             return None
-        # Whoever follows the advice is never closed, even if their other endpoints are to blame.
+        # A longer wait ends the run of refusals, so an endpoint that obeys it is never closed.
         is_warned = now - self._over_since >= ABUSE_SECONDS / 2
         return max(wait, 1.25 * CALM_SECONDS) if is_warned else wait
 

@@ -8,7 +8,7 @@ from bridge.store.leases import Presence
 
 
 class Subscription(Protocol):
-    """It has no gap: rather than lose anything and go on, it fails, or stays silent for good."""
+    """It never skips a message and goes on. After a loss it fails, or stays silent for good."""
 
     async def receive(self) -> bytes | Presence:
         """The next thing published to this instance. Raises `StoreUnavailable`."""

@@ -1,7 +1,7 @@
 """Leases: which instance holds each endpoint's connection, and in which generation.
 
-A generation is the registry revision that the connection's hello wrote, so it only grows. A lease
-never gives way to an older generation, and an ended one stays for a while to keep them out.
+A generation is the registry revision that the connection's hello wrote, so it only grows. An older
+generation cannot take a lease. An ended lease is kept for a while, so that this stays true.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The registry: each user's endpoints, kept for good."""
+"""The registry: each user's endpoints, kept permanently."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol

@@ -1,4 +1,4 @@
-"""What waits for a socket that cannot take more: the bridge's own frames first, then agents'."""
+"""What waits for a full socket. Snapshots and errors are written before agent messages."""
 
 from collections import deque
 from math import inf
@@ -57,7 +57,7 @@ class SendQueue:
         return rest
 
     def add_errors(self, frames: list[bytes]) -> bool:
-        """False if they pass the bound. An error may not be dropped, so the socket must go."""
+        """False if they pass the bound. No error may be dropped, so the socket must then close."""
         now, size = monotonic(), sum(map(len, frames))
         self._errors += ((frame, now) for frame in frames)
         self._error_bytes += size

@@ -21,7 +21,7 @@ class SocketListener(Protocol):
         """There is room again, after `send` said that there was none."""
 
     def on_end(self, violation: CloseCode | None) -> None:
-        """The peer broke a rule or, with None, sent its close. It is for the listener to close."""
+        """The peer broke a rule or, with None, sent its close. The listener must close."""
 
     def on_lost(self) -> None:
         """The link is gone. Always the last call."""
@@ -43,7 +43,7 @@ class Socket(Protocol):
     def ping(self) -> None: ...
 
     def progress(self) -> int:
-        """A number that changes while the peer works through what stands before its pong."""
+        """A number that changes while the peer is reading what we wrote before the ping."""
 
     def is_uploading(self, seconds: float) -> bool:
         """Whether a backlog has been arriving in the `seconds` since the ping or the last call."""

@@ -66,7 +66,7 @@ function operations.release(machine, generation)
   generation = tonumber(generation)
   local lease = leases[machine]
   local is_live = lease and lease.instance ~= ''
-  -- A release that overtakes its own claim leaves a mark, which then refuses that claim.
+  -- If a release arrives before its own claim, record it, so that the claim is then refused.
   local is_early = not is_live and (not lease or lease.generation < generation)
   if is_early or (is_live and lease.generation == generation) then
     put(machine, generation, '', now, false)
