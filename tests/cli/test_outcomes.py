@@ -14,9 +14,10 @@ from tests.support.wire import Endpoint
 # The client's other time limits are out of reach here, so only `--timeout` can end the command.
 WITHOUT_OTHER_LIMITS = """
 import socket, sys, threading
-from bridge.cli import client_run, main
-from bridge.client._internal import link, session
-link.OPEN_SECONDS = session.WELCOME_SECONDS = client_run.CLOSE_TIMEOUT = 1000
+from bridge.cli import main
+from bridge.cli.shared import client_run
+from bridge.client._internal import connection, websocket
+websocket.OPEN_SECONDS = connection.WELCOME_SECONDS = client_run.CLOSE_TIMEOUT = 1000
 socket.getaddrinfo = lambda *_: threading.Event().wait()
 sys.exit(main())
 """

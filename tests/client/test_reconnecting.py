@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 
 from bridge.client import Agent, Backoff, NotDelivered, State, Stopped, Unreachable
-from bridge.client._internal import session
+from bridge.client._internal import connection
 from tests.client.harness import COOKIE, OTHER, PEER, view
 from tests.support.servers import free_port
 from tests.support.wire import eventually
@@ -155,7 +155,7 @@ async def test_a_version_that_was_not_offered_stops_it(scripted):
 
 
 async def test_a_welcome_that_never_comes_is_given_up(scripted, monkeypatch):
-    monkeypatch.setattr(session, "WELCOME_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "WELCOME_SECONDS", 0.05)
     scripted.terms = None
     with pytest.raises(Unreachable, match="no welcome"):
         async with scripted.agent(fail_fast=True):

@@ -10,7 +10,7 @@ import pytest
 import time_machine
 
 from bridge.client import Agent, Backoff, State
-from bridge.client._internal import link, session
+from bridge.client._internal import connection, websocket
 from tests.client.harness import COOKIE, PEER
 from tests.support.proxy import Proxy
 from tests.support.wire import eventually
@@ -21,8 +21,8 @@ NEVER = Backoff(first=1000, longest=2000)
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(link, "OPEN_SECONDS", 1000)
-    monkeypatch.setattr(session, "WELCOME_SECONDS", 1000)
+    monkeypatch.setattr(websocket, "OPEN_SECONDS", 1000)
+    monkeypatch.setattr(connection, "WELCOME_SECONDS", 1000)
     with time_machine.travel(time.time()) as traveller:
         yield traveller
 
@@ -72,7 +72,7 @@ async def test_setting_the_clock_drops_no_healthy_link(clock, wired_to):
     for step in -7200, 3600:
         clock.shift(step)
         await asyncio.sleep(0.4)
-    await asyncio.sleep(link.WAKE_PONG_SECONDS + 0.5)
+    await asyncio.sleep(websocket.WAKE_PONG_SECONDS + 0.5)
     await line.sync()
     assert (agent.state, agent.connections) == (State.ONLINE, 1)
 
@@ -116,7 +116,7 @@ async def test_the_bridges_pings_keep_a_slow_upload_alive(upload):
 async def test_setting_the_clock_does_not_drop_a_slow_upload(clock, upload):
     agent, line = await upload()
     clock.shift(3600)
-    await asyncio.sleep(link.WAKE_PONG_SECONDS + 1)
+    await asyncio.sleep(websocket.WAKE_PONG_SECONDS + 1)
     line.socket.transport.resume_reading()
     assert [(await line.receive())["method"] for _ in range(40)] == ["bulk"] * 40
     assert (agent.state, agent.connections) == (State.ONLINE, 1)

@@ -1,5 +1,7 @@
 """The endpoint library and the management client. See docs/client.md."""
 
+from bridge.client._internal.reconnect import Backoff
+from bridge.client._internal.status import State
 from bridge.client.agent import Agent
 from bridge.client.errors import (
     ApiError,
@@ -15,8 +17,6 @@ from bridge.client.errors import (
 from bridge.client.management import Management
 from bridge.client.messages import Message, Payload
 from bridge.client.names import find_endpoint, printable
-from bridge.client.reconnect import Backoff
-from bridge.client.status import State
 from bridge.protocol.frames import EndpointView
 
 __all__ = [

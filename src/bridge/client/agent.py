@@ -13,14 +13,16 @@ from typing import NoReturn, Self, TypeVar
 import msgspec
 
 from bridge.client._internal.access import Access
+from bridge.client._internal.connection import Session
 from bridge.client._internal.exchange import Exchange
 from bridge.client._internal.handlers import H
-from bridge.client._internal.identity import installed_id, system_profile
-from bridge.client._internal.link import open_link
 from bridge.client._internal.log import log, log_failure
-from bridge.client._internal.session import Session
+from bridge.client._internal.reconnect import Backoff, Ending
+from bridge.client._internal.status import State, Status
 from bridge.client._internal.wake import WakeWatch
+from bridge.client._internal.websocket import open_link
 from bridge.client.errors import Misconfigured, NotDelivered, Stopped, Unreachable
+from bridge.client.identity import installed_id, system_profile
 from bridge.client.messages import (
     FAILURE_KEY,
     Payload,
@@ -29,8 +31,6 @@ from bridge.client.messages import (
     read_payload,
 )
 from bridge.client.names import find_endpoint
-from bridge.client.reconnect import Backoff, Ending
-from bridge.client.status import State, Status
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.frames import EndpointView, Hello, Limits, Rejected
 from bridge.protocol.hello import read_hello

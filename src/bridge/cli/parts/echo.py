@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from bridge.client import Agent, BridgeError, Message
-from bridge.client._internal.identity import installed_id
+from bridge.client.identity import installed_id
 
 
 @asynccontextmanager

@@ -17,8 +17,8 @@ from bridge.cli import CommandError
 from bridge.cli.shared.client_output import presence
 from bridge.client import Agent, BridgeError, printable
 from bridge.client._internal.access import Access
-from bridge.client._internal.identity import client_folder, host_name, unusable_folder
 from bridge.client.agent import CLOSE_TIMEOUT
+from bridge.client.identity import client_folder, host_name, unusable_folder
 
 # So many commands of one kind can run at once, and so many endpoints are all that they ever take.
 SLOTS = 4

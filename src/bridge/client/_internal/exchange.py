@@ -12,10 +12,10 @@ from bridge.client._internal.log import EXITS, log, log_discard, log_failure
 from bridge.client._internal.outbox import Outbox
 from bridge.client._internal.pacing import Pacer
 from bridge.client._internal.pending import Pending
+from bridge.client._internal.status import Status
 from bridge.client.errors import NotDelivered, RemoteError
 from bridge.client.messages import Message, Sendable, message_ids, write_failure, write_payload
 from bridge.client.names import printable
-from bridge.client.status import Status
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.envelope import Envelope, stamp
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected, Snapshot, Welcome, encode, invalid

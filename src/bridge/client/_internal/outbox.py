@@ -7,8 +7,8 @@ import asyncio
 from collections import deque
 from time import monotonic
 
-from bridge.client._internal.link import Link
 from bridge.client._internal.pacing import Pacer
+from bridge.client._internal.websocket import Link
 
 # True once its frame is written, False if the connection ends first. Cancelling withdraws it.
 Turn = asyncio.Future[bool]

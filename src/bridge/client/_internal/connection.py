@@ -6,12 +6,12 @@ from typing import Protocol
 
 import msgspec
 
-from bridge.client._internal.link import Link
 from bridge.client._internal.outbox import Outbox
 from bridge.client._internal.pacing import Pacer
+from bridge.client._internal.reconnect import Ending, after_close
 from bridge.client._internal.wake import WakeWatch
+from bridge.client._internal.websocket import Link
 from bridge.client.errors import Stopped, Unreachable
-from bridge.client.reconnect import Ending, after_close
 from bridge.protocol.codes import CloseCode, ErrorCode
 from bridge.protocol.envelope import Envelope, read_envelope
 from bridge.protocol.frames import ErrorFrame, Problem, Rejected, Snapshot, Welcome

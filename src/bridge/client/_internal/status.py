@@ -4,8 +4,8 @@ import asyncio
 from enum import StrEnum
 from time import monotonic
 
+from bridge.client._internal.reconnect import Ending
 from bridge.client.errors import Stopped
-from bridge.client.reconnect import Ending
 from bridge.protocol.frames import EndpointView, Limits
 
 

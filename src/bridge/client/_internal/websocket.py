@@ -14,9 +14,9 @@ from websockets.frames import CloseCode
 from websockets.protocol import State
 
 from bridge.client._internal.access import Access, system_trust
+from bridge.client._internal.reconnect import after_refusal
 from bridge.client._internal.wake import CHECK_SECONDS, WakeWatch
 from bridge.client.errors import Misconfigured, Unreachable
-from bridge.client.reconnect import after_refusal
 from bridge.protocol.rules import MAX_FRAME_BYTES
 
 OPEN_SECONDS = 10.0
@@ -28,7 +28,7 @@ SLOWEST_UPLOAD = 25_000
 UNCONFIRMED_BYTES = 32 * 1024
 
 # At DEBUG, websockets logs the cookie and every frame. No configuration reaches this logger.
-_SILENT = logging.Logger("bridge.client._internal.link", logging.CRITICAL + 1)
+_SILENT = logging.Logger("bridge.client._internal.websocket", logging.CRITICAL + 1)
 
 
 class _Socket(ClientConnection):
