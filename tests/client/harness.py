@@ -1,4 +1,7 @@
-"""For the tests of the client, the commands and the examples: agents, and a bridge that lies."""
+"""Fixtures for the tests of the client, the commands and the examples, such as a scripted bridge.
+
+pyproject.toml loads this module as a pytest plugin.
+"""
 
 import asyncio
 import json
@@ -148,6 +151,12 @@ async def sees(agent, peer):
 
 
 @pytest.fixture(autouse=True)
+def _isolate_client_tests(request):
+    if request.path.parent.name in ("client", "cli", "examples"):
+        request.getfixturevalue("_own_folder_and_no_secret_in_the_log")
+
+
+@pytest.fixture
 def _own_folder_and_no_secret_in_the_log(tmp_path, monkeypatch, caplog):
     for name in "URL", "COOKIE", "CA_FILE":
         monkeypatch.delenv(f"BRIDGE_{name}", raising=False)

@@ -207,7 +207,7 @@ async def test_a_stuck_handler_holds_a_bounded_backlog_and_the_rest_is_counted(w
         await gate.wait()
         handled.append(message.message_id)
 
-    fitting = inbox.LANE_BYTES // 250_550
+    fitting = inbox.QUEUE_BYTES // 250_550
     sent = [await line.deliver(kind, "bulk", {"a": "x" * 250_000}) for _ in range(fitting + 3)]
     for refused in sent[fitting:] if kind == "request" else ():
         response = await line.receive()

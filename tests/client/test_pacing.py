@@ -19,7 +19,7 @@ from tests.support.wire import MAX_FRAME, eventually
 )
 def test_no_run_of_frames_exceeds_a_burst_plus_its_time(message_rate, byte_rate, sends):
     pacer, now, written = Pacer(), 0.0, []
-    pacer.adopt(Limits(MAX_FRAME, 20, message_rate, 2 * byte_rate, 1e4, byte_rate, 2))
+    pacer.set_limits(Limits(MAX_FRAME, 20, message_rate, 2 * byte_rate, 1e4, byte_rate, 2))
     for pause, size in sends:
         now += pause
         if wait := pacer.take(size, now):
@@ -34,7 +34,7 @@ def test_no_run_of_frames_exceeds_a_burst_plus_its_time(message_rate, byte_rate,
 
 def test_a_frame_larger_than_a_burst_passes_and_is_paid_for():
     pacer = Pacer()
-    pacer.adopt(Limits(MAX_FRAME, 20, endpoint_byte_rate=1000))
+    pacer.set_limits(Limits(MAX_FRAME, 20, endpoint_byte_rate=1000))
     assert pacer.take(10_000, 0) == 0
     assert 10 < pacer.take(10_000, 0) < 11
 

@@ -18,7 +18,8 @@ from bridge.client import (
     Stopped,
     Unreachable,
 )
-from bridge.client.messages import read_payload, write_payload
+from bridge.client._internal.codec import write_payload
+from bridge.client.messages import read_payload
 from tests.client.harness import sees
 from tests.support.deployment import MARKER, User
 from tests.support.wire import MAX_FRAME, new_id

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from bridge.client import NotDelivered, OutcomeUnknown, RemoteError, UnknownTarget
-from bridge.client._internal import pending as pending_module
 from tests.client.harness import OTHER, PEER
 from tests.support.deployment import MARKER
 from tests.support.wire import MAX_FRAME, eventually, new_id
@@ -64,17 +63,14 @@ async def test_the_timeout_is_30_seconds_unless_the_method_or_the_call_has_its_o
     scripted, enter, monkeypatch
 ):
     agent, line = await enter(scripted.agent(timeouts={"slow": 100})), await scripted.line()
-    monkeypatch.setattr(pending_module, "monotonic", lambda: now)
-    now = 0
+    loop = asyncio.get_running_loop()
+    began, now = loop.time(), 0
+    monkeypatch.setattr(loop, "time", lambda: began + now)
     cases = [("slow", 20), ("usual", None), ("slow", None)]
     calls = [(await ask(agent, line, method, timeout=timeout))[0] for method, timeout in cases]
     for seconds, ended in (19, 0), (21, 1), (29, 1), (31, 2), (99, 2), (101, 3):
         now = seconds
-        # The clock that we moved wakes nobody; a deadline that is due at once does.
-        alarm = asyncio.create_task(agent.request(PEER, "alarm", timeout=0.001))
-        await asyncio.sleep(0)
-        now += 0.5
-        await asyncio.gather(alarm, return_exceptions=True)
+        await line.sync()  # A round trip lets the timers that are due run.
         assert [call.done() for call in calls] == [n < ended for n in range(3)]
     assert all(isinstance(call.exception(), OutcomeUnknown) for call in calls)
 
@@ -127,7 +123,7 @@ async def test_an_id_may_be_reused_once_its_request_has_ended_but_a_response_cou
     assert await call == {"n": 2}
 
 
-async def test_what_never_had_its_turn_is_not_delivered_and_never_sent(scripted, enter):
+async def test_a_message_that_was_still_queued_is_not_delivered_and_never_sent(scripted, enter):
     scripted.terms = {"endpoint_message_rate": 0.001}
     agent, line = await enter(scripted.agent()), await scripted.line()
     written, _ = await ask(agent, line)
@@ -140,7 +136,7 @@ async def test_what_never_had_its_turn_is_not_delivered_and_never_sent(scripted,
     assert [error.code for error in await queued] == ["outcome_unknown", *["not_connected"] * 2]
 
 
-async def test_a_cancelled_request_that_waited_for_its_turn_is_never_sent(wired):
+async def test_a_cancelled_request_that_was_still_queued_is_never_sent(wired):
     agent, line = wired
     await line.refuse(None, "rate_limited", retry_after_ms=500)
     await line.respond({"message_id": new_id()})

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 
 import msgspec
 import pytest
@@ -21,7 +20,6 @@ from bridge.client import (
     find_endpoint,
     printable,
 )
-from bridge.client.messages import message_ids
 from tests.client.harness import COOKIE, OTHER, PEER, view
 from tests.support.servers import free_port
 
@@ -119,8 +117,11 @@ def test_importing_the_client_loads_nothing_of_the_server():
     assert "websockets" in loaded and not [name for name in loaded if name.startswith(server)]
 
 
-def test_message_ids_are_distinct_version_4_uuids():
-    ids = set(islice(message_ids(), 2000))
+async def test_message_ids_are_distinct_version_4_uuids(wired):
+    agent, line = wired
+    for _ in range(2000):
+        await agent.send(PEER, "note")
+    ids = {(await line.receive())["message_id"] for _ in range(2000)}
     assert len(ids) == 2000 and all(str(uuid.UUID(each, version=4)) == each for each in ids)
 
 

@@ -1,8 +1,6 @@
 """The endpoint library and the management client. See docs/client.md."""
 
-from bridge.client._internal.reconnect import Backoff
-from bridge.client._internal.status import State
-from bridge.client.agent import Agent
+from bridge.client.agent import Agent, Backoff, State
 from bridge.client.errors import (
     ApiError,
     BridgeError,

@@ -1,4 +1,4 @@
-"""What can go wrong. The library puts neither a payload nor a cookie into any of these."""
+"""The library's exceptions. It never puts a payload or a cookie into one."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -26,7 +26,7 @@ class Misconfigured(BridgeError):
 
 
 class NotDelivered(BridgeError):
-    """This message certainly did not reach its target, so sending it again repeats nothing."""
+    """This message certainly did not reach its target, so it is safe to send again."""
 
     def __init__(self, problem: Problem, message_id: str) -> None:
         super().__init__(problem.code, problem.message)
@@ -36,7 +36,7 @@ class NotDelivered(BridgeError):
 
 
 class OutcomeUnknown(BridgeError):
-    """The request went out and no response came. The target may or may not have acted on it."""
+    """The request was sent and no response came. The target may or may not have acted on it."""
 
     def __init__(self, why: str, message_id: str) -> None:
         super().__init__("outcome_unknown", f"{why}; the target may have acted on the message")
@@ -44,7 +44,7 @@ class OutcomeUnknown(BridgeError):
 
 
 class RemoteError(BridgeError):
-    """The target answered with a failure. Raised in a request handler, it becomes that answer."""
+    """The target answered with a failure. Raise this in a request handler to answer with one."""
 
 
 class Stopped(BridgeError):
@@ -56,7 +56,7 @@ class Stopped(BridgeError):
 
 
 class Unreachable(BridgeError):
-    """The bridge cannot be used just now. `retry_after` is how long it asked us to stay away."""
+    """The bridge cannot be used just now. `retry_after` is how long it asked us to wait."""
 
     def __init__(self, message: str, code: str = "unreachable", retry_after: float = 0) -> None:
         super().__init__(code, message)
@@ -83,7 +83,7 @@ class ApiError(BridgeError):
 
 
 class UnknownTarget(BridgeError):
-    """A name fits no endpoint, or fits all of `candidates`."""
+    """A name matches no endpoint, or matches several, which are the `candidates`."""
 
     def __init__(self, name: str, candidates: Sequence[EndpointView]) -> None:
         if candidates:

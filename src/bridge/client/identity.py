@@ -1,4 +1,4 @@
-"""Who this installation is: a random machine id on disk, and a profile from the system."""
+"""An installation's identity: a random machine id on disk, and a profile from the system."""
 
 import os
 import platform
@@ -26,7 +26,7 @@ def client_folder() -> Path:
 
 
 def installed_id(app: str, folder: Path | None = None) -> str:
-    """The machine id of this installation of `app`. The first call makes it."""
+    """Return the machine id of this installation of `app`. The first call creates it."""
     if not _is_app_name(app):
         raise Misconfigured("an app's name is up to 60 letters, digits, spaces, dots and hyphens")
     path = (folder or client_folder()) / f"{app}.machine-id"
@@ -47,7 +47,7 @@ def unusable_folder(folder: Path, reason: object) -> Misconfigured:
 
 def _create(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Linking a finished file means that of two first runs at once, both read the winner's id.
+    # A hard link is atomic and never overwrites, so two simultaneous first runs get the same id.
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(uuid4(), file=draft, flush=True)
         os.fsync(draft.fileno())

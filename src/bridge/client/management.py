@@ -38,7 +38,7 @@ class Management:
         cookie: str | None = None,
         ca_file: str | Path | None = None,
     ) -> None:
-        # Slower to load than all the rest, and most agents never need them.
+        # These take longer to import than the rest of the library, and most agents never use them.
         import httpx
         from socksio import SOCKSError
 
@@ -50,10 +50,10 @@ class Management:
         proxy_tls = system_trust() if proxy and proxy.has_tls else None
         self._http = httpx.AsyncClient(
             headers=access.headers,
-            verify=access.tls or False,  # Without TLS, spare loading the system's CAs.
+            verify=access.tls or False,  # Without TLS, there is no need to load any CAs.
             proxy=httpx.Proxy(proxy.url, ssl_context=proxy_tls) if proxy else None,
             trust_env=False,
-            timeout=None,  # Its own timeouts do not cover a SOCKS handshake.
+            timeout=None,  # httpx's timeouts do not cover a SOCKS handshake.
         )
 
     async def __aenter__(self) -> Self:
@@ -63,14 +63,14 @@ class Management:
         await self._http.aclose()
 
     async def list(self) -> list[ManagedEndpoint]:
-        """Revoked ones too."""
+        """Return all endpoints, including revoked ones."""
         return await self._call("GET", "", list[ManagedEndpoint])
 
     async def show(self, machine_id: str) -> ManagedEndpoint:
         return await self._call("GET", _path(machine_id), ManagedEndpoint)
 
     async def rename(self, machine_id: str, alias: str | None) -> ManagedEndpoint:
-        """None or a blank alias brings the device's own name back."""
+        """Set the alias. None or a blank alias restores the device's own name."""
         if alias and not is_text(alias.strip(), MAX_ALIAS):
             raise ApiError(_CODES[400], f"alias {text_rule(MAX_ALIAS)}", 400)
         return await self._call("PATCH", _path(machine_id), ManagedEndpoint, {"alias": alias})
@@ -101,7 +101,7 @@ class Management:
             answer = msgspec.json.decode(response.content, type=Body[Any])
             if status == 200:
                 return msgspec.convert(answer.data, shape)
-            if status != 404 or path:  # A bridge always has the list itself.
+            if status != 404 or path:  # A real bridge never answers 404 for the list.
                 raise ApiError(_CODES.get(status, "refused"), answer.message, status)
         raise ApiError(
             "not_a_bridge", f"BRIDGE_URL leads to no bridge: HTTP status {status}", status

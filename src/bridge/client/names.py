@@ -1,4 +1,4 @@
-"""Endpoints as people name them, and other people's text as a terminal may show it."""
+"""Finds an endpoint by name, and makes text from other devices safe to print."""
 
 import re
 import unicodedata
@@ -15,26 +15,26 @@ _UNSAFE = re.compile(r"[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal: control characters become JSON escapes."""
+    """Replace control characters with JSON escapes, so that the text cannot control a terminal."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def find_endpoint(endpoints: Iterable[View], name: str) -> View:
-    """The one endpoint with this machine id, or else this display name or start of an id.
+    """Return the one endpoint with this machine id, or else this display name or id prefix.
 
-    Raises `UnknownTarget`. It never guesses: a name that also begins another's id is ambiguous.
+    Raises `UnknownTarget`. A name that is also a prefix of another endpoint's id is ambiguous.
     """
-    endpoints, wanted = list(endpoints), _folded(name)
+    endpoints, wanted = list(endpoints), _fold(name)
     found = [each for each in endpoints if each.machine_id == wanted] or [
         each
         for each in endpoints
-        if wanted and (_folded(each.display_name) == wanted or each.machine_id.startswith(wanted))
+        if wanted and (_fold(each.display_name) == wanted or each.machine_id.startswith(wanted))
     ]
     if len(found) != 1:
         raise UnknownTarget(name, found)
     return found[0]
 
 
-def _folded(name: str) -> str:
-    """Without the differences of case, width, composition and spacing, and as a table shows it."""
+def _fold(name: str) -> str:
+    """Remove differences of case, Unicode form and spacing, and escape the name as tables do."""
     return " ".join(unicodedata.normalize("NFKC", printable(name.strip())).casefold().split())

@@ -1,4 +1,4 @@
-"""Where the bridge is and how to log in: read once, for the socket and for REST alike."""
+"""Reads and checks the bridge's URL, the login cookie and the CA, for WebSocket and REST."""
 
 import os
 import re
@@ -9,20 +9,19 @@ from urllib.parse import quote, urlsplit
 
 import truststore
 
-from bridge.client._internal.proxy import Proxy, choose_proxy
+from bridge.client._internal.proxy import Proxy, choose_proxy, url_host
 from bridge.client.errors import Misconfigured
 from bridge.protocol.rules import API_PATH, CONNECT_PATH, SESSION_COOKIE
 
 _IS_SECURE = {"https": True, "wss": True, "http": False, "ws": False}
 _URL_RULE = "BRIDGE_URL must look like https://monkeycode.example.com"
 
-_is_host = re.compile(r"[\w.:-]+", re.ASCII).fullmatch
 _named_cookie = re.compile(rf"(?:^|[\s;:]){SESSION_COOKIE}\s*=([^;]*)").search
 _is_cookie_value = re.compile(r"[\w.~+/%-]{1,4096}={0,2}", re.ASCII).fullmatch
 
 
 class Access:
-    """What is not passed comes from `BRIDGE_URL`, `BRIDGE_COOKIE` and `BRIDGE_CA_FILE`."""
+    """An argument that is None is read from `BRIDGE_URL`, `BRIDGE_COOKIE` or `BRIDGE_CA_FILE`."""
 
     def __init__(self, url: str | None, cookie: str | None, ca_file: str | Path | None) -> None:
         is_secure, self._host, address = _read_url(_required(url, "BRIDGE_URL"))
@@ -36,11 +35,11 @@ class Access:
         value = _read_cookie(_required(cookie, "BRIDGE_COOKIE"))
         self.headers = {"Cookie": f"{SESSION_COOKIE}={value}"}
         ca_file = ca_file or os.environ.get("BRIDGE_CA_FILE", "").strip()
-        self.tls = _trusting(ca_file) if is_secure else None
-        self.proxy()  # A broken setting is reported now, with the others.
+        self.tls = _tls_context(ca_file) if is_secure else None
+        self.proxy()  # This reports a bad proxy setting now, instead of at the first connection.
 
     def proxy(self) -> Proxy | None:
-        """Chosen anew each time, since a laptop's settings change with its network."""
+        """Choose the proxy again on each call, since a laptop's settings follow its network."""
         if _is_loopback(self._host):  # A proxy would see a plain connection's cookie.
             return None
         return choose_proxy(self._host, urlsplit(self.api_url).port or 443)
@@ -60,20 +59,20 @@ def _required(given: str | None, variable: str) -> str:
 
 
 def _read_url(url: str) -> tuple[bool, str, str]:
-    """Whether it is secure, its host, and all between the scheme and the API's path."""
+    """Return whether it uses TLS, its host, and the part between `://` and the API's path."""
     try:
         parts = urlsplit(url)
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        host, port = url_host(parts), parts.port
         path = quote(parts.path, safe="/%").rstrip("/")
     except ValueError:
         raise Misconfigured(_URL_RULE) from None
-    if parts.scheme not in _IS_SECURE or not _is_host(host) or port == 0:
+    if parts.scheme not in _IS_SECURE or port == 0:
         raise Misconfigured(_URL_RULE)
     if "@" in parts.netloc or parts.query:
         raise Misconfigured(f"{_URL_RULE}, without a user name or a query")
-    address = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+    address = f"{host}:{port}" if port else host
     prefix = path.removesuffix(CONNECT_PATH).removesuffix(API_PATH)
-    return _IS_SECURE[parts.scheme], host, address + prefix
+    return _IS_SECURE[parts.scheme], host.strip("[]"), address + prefix
 
 
 def _is_loopback(host: str) -> bool:
@@ -91,7 +90,7 @@ def _read_cookie(text: str) -> str:
     return value
 
 
-def _trusting(ca_file: str | Path) -> ssl.SSLContext:
+def _tls_context(ca_file: str | Path) -> ssl.SSLContext:
     if not ca_file:
         return system_trust()
     try:

@@ -1,6 +1,6 @@
-"""One connection's outgoing frames: written in the order given, as the pacer and socket allow.
+"""Writes outgoing frames in order, as fast as the rate limits and the socket allow.
 
-Whoever queues a frame waits for its turn, so the queue is no longer than the program has senders.
+Each sender waits until its frame is written, so the queue holds at most one frame for each sender.
 """
 
 import asyncio
@@ -8,50 +8,55 @@ from collections import deque
 from time import monotonic
 
 from bridge.client._internal.pacing import Pacer
-from bridge.client._internal.websocket import Link
+from bridge.client._internal.websocket import WebSocket
+from bridge.protocol.frames import Limits
 
-# True once its frame is written, False if the connection ends first. Cancelling withdraws it.
-Turn = asyncio.Future[bool]
-
-# With so many frames queued, sending counts as held up.
 BACKLOG_FRAMES = 256
 
 
 class Outbox:
-    def __init__(self, link: Link, pacer: Pacer) -> None:
-        self._link, self._pacer = link, pacer
-        self._queue: deque[tuple[bytes, Turn]] = deque()
+    def __init__(self) -> None:
+        self.pacer = Pacer()
+        self.is_open = False
+        self._queue: deque[tuple[bytes, asyncio.Future[bool]]] = deque()
         self._has_frames = asyncio.Event()
 
-    def put(self, frame: bytes) -> Turn:
-        turn: Turn = asyncio.get_running_loop().create_future()
-        self._queue.append((frame, turn))
+    def open(self, limits: Limits) -> None:
+        self.pacer.set_limits(limits)
+        self.is_open = True
+
+    def put(self, frame: bytes) -> asyncio.Future[bool]:
+        """The future tells whether the frame was written. Cancel it to withdraw the frame."""
+        written: asyncio.Future[bool] = asyncio.Future()
+        self._queue.append((frame, written))
         self._has_frames.set()
-        return turn
+        return written
 
     def offer(self, frame: bytes) -> None:
-        """Queue a frame that nobody waits for, unless sending is held up."""
+        """Queue a frame that nobody waits for, unless the queue is already long."""
         if len(self._queue) < BACKLOG_FRAMES:
             self.put(frame)
 
     def close(self) -> None:
-        for _, turn in self._queue:
-            if not turn.done():
-                turn.set_result(False)
+        """Drop the queued frames, since none may be sent on a later connection."""
+        self.is_open = False
+        for _, written in self._queue:
+            if not written.done():
+                written.set_result(False)
         self._queue.clear()
 
-    async def run(self) -> None:
-        while self._link.is_open:
+    async def write_to(self, socket: WebSocket) -> None:
+        while socket.is_open:
             if not self._queue:
                 self._has_frames.clear()
                 await self._has_frames.wait()
                 continue
-            frame, turn = self._queue[0]
-            if turn.cancelled():
+            frame, written = self._queue[0]
+            if written.cancelled():
                 self._queue.popleft()
-            elif wait := self._pacer.take(len(frame), monotonic()):
+            elif wait := self.pacer.take(len(frame), monotonic()):
                 await asyncio.sleep(wait)
             else:
                 self._queue.popleft()
-                turn.set_result(True)
-                await self._link.write(frame)
+                written.set_result(True)
+                await socket.write(frame)

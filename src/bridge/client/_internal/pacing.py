@@ -1,6 +1,7 @@
-"""Staying under the bridge's rate limits: its buckets, mirrored with a margin.
+"""Keeps sending under the bridge's rate limits, by running the same token buckets with a margin.
 
-As there, a bucket is a debt in seconds that time pays off.
+Each bucket is stored as the time at which it will be full again. A frame moves that time later by
+its cost in seconds, and must wait if that would put it more than one burst into the future.
 """
 
 import math
@@ -9,43 +10,42 @@ from bridge.protocol.frames import Limits
 from bridge.protocol.rules import BURST_SECONDS
 
 RATE_SHARE = 0.95
-# The rest of the bridge's burst absorbs frames that the network bunches up, and the odd ping.
+# The rest of the bridge's burst is left for pings, and for frames that arrive bunched together.
 BURST_SHARE = 0.6
 
 
 class Pacer:
-    """Outlives connections, since reconnecting refills nothing."""
+    """One pacer serves all of an agent's connections, since reconnecting refills no bucket."""
 
     def __init__(self) -> None:
         self._message_cost = self._byte_cost = 0.0
         self._burst = BURST_SECONDS * BURST_SHARE
-        self._messages_paid_at = self._bytes_paid_at = -math.inf
+        self._messages_full_at = self._bytes_full_at = -math.inf
 
-    def adopt(self, limits: Limits) -> None:
+    def set_limits(self, limits: Limits) -> None:
         self._message_cost = _cost(limits.endpoint_message_rate, limits.user_message_rate)
         self._byte_cost = _cost(limits.endpoint_byte_rate, limits.user_byte_rate)
         self._burst = (limits.burst_seconds or BURST_SECONDS) * BURST_SHARE
 
     def take(self, size: int, now: float) -> float:
-        """Pay for a frame and return 0, or pay nothing and return the seconds to wait."""
-        messages_paid_at = max(self._messages_paid_at, now) + self._message_cost
-        bytes_paid_at = max(self._bytes_paid_at, now) + size * self._byte_cost
-        if max(messages_paid_at, bytes_paid_at) - now > self._burst:
-            # A frame that costs more than a whole burst passes once its bucket is clear.
-            wait = max(
-                min(messages_paid_at - self._burst, self._messages_paid_at) - now,
-                min(bytes_paid_at - self._burst, self._bytes_paid_at) - now,
-            )
-            if wait > 0:
-                return wait
-        self._messages_paid_at, self._bytes_paid_at = messages_paid_at, bytes_paid_at
+        """Count a frame and return 0, or count nothing and return the seconds to wait."""
+        messages_full_at = max(self._messages_full_at, now) + self._message_cost
+        bytes_full_at = max(self._bytes_full_at, now) + size * self._byte_cost
+        # A frame that costs more than a whole burst passes once its bucket is full.
+        ready_at = max(
+            min(messages_full_at - self._burst, self._messages_full_at),
+            min(bytes_full_at - self._burst, self._bytes_full_at),
+        )
+        if ready_at > now:
+            return ready_at - now
+        self._messages_full_at, self._bytes_full_at = messages_full_at, bytes_full_at
         return 0.0
 
     def pause(self, seconds: float, now: float) -> None:
-        """Admit nothing for so long, and then go on without a burst, which would be refused."""
-        paid_at = now + seconds + self._burst
-        self._messages_paid_at = max(self._messages_paid_at, paid_at)
-        self._bytes_paid_at = max(self._bytes_paid_at, paid_at)
+        """Allow nothing for `seconds`. Then resume with empty buckets, since a burst would fail."""
+        full_at = now + seconds + self._burst
+        self._messages_full_at = max(self._messages_full_at, full_at)
+        self._bytes_full_at = max(self._bytes_full_at, full_at)
 
 
 def _cost(*rates: float | None) -> float:

@@ -1,4 +1,4 @@
-"""Which proxy leads to the bridge. The socket and REST both ask here, so they always agree."""
+"""Chooses the proxy. The WebSocket and REST clients both use this, so they always agree."""
 
 import re
 import urllib.request
@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from ipaddress import ip_address, ip_network
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from bridge.client.errors import Misconfigured
 
-# The variables, without their `_proxy`, in order of preference. Only TLS goes through a proxy.
+# The first `<name>_proxy` that is set applies. `http_proxy` never does, as only TLS is proxied.
 _VARIABLES = "https", "all", "wss", "socks"
 # A SOCKS proxy always resolves the bridge's name itself, since that is all that httpx offers.
 _SCHEMES = {"http": "http", "https": "https"} | dict.fromkeys(
@@ -18,7 +18,6 @@ _SCHEMES = {"http": "http", "https": "https"} | dict.fromkeys(
 )
 _PORTS = {"http": 80, "https": 443, "socks5h": 1080}
 
-_is_host = re.compile(r"[\w.:-]+", re.ASCII).fullmatch
 _host_and_port = re.compile(r"(\[.*\]|[^:]*):(\d+)").fullmatch
 
 
@@ -33,10 +32,10 @@ class Proxy:
 
 
 def choose_proxy(host: str, port: int) -> Proxy | None:
-    """By the environment, or else the system's settings. Raises `Misconfigured`."""
+    """Read the environment, or else the system's settings. Raises `Misconfigured`."""
     settings = urllib.request.getproxies()
     exceptions = re.findall(r"[^\s,;\"']+", settings.get("no", "").lower())
-    if any(_covers(entry, host.rstrip("."), port) for entry in exceptions):
+    if any(_matches(entry, host.rstrip("."), port) for entry in exceptions):
         return None
     if urllib.request.proxy_bypass(host):  # It knows the exceptions in the system's settings.
         return None
@@ -46,8 +45,16 @@ def choose_proxy(host: str, port: int) -> Proxy | None:
     return None
 
 
-def _covers(entry: str, host: str, port: int) -> bool:
-    """Whether one entry of `no_proxy` names this host. One that makes no sense names none."""
+def url_host(parts: SplitResult) -> str:
+    """Return the host in ASCII, with an IPv6 address in brackets. Raises `ValueError`."""
+    host = (parts.hostname or "").encode("idna").decode()
+    if not re.fullmatch(r"[\w.:-]+", host):
+        raise ValueError
+    return f"[{host}]" if ":" in host else host
+
+
+def _matches(entry: str, host: str, port: int) -> bool:
+    """Tell whether one entry of `no_proxy` matches this host. An invalid entry matches none."""
     entry = entry.rpartition("://")[2].rstrip("/")
     if found := _host_and_port(entry):
         if found[2] != str(port):
@@ -68,13 +75,11 @@ def _read_proxy(name: str, text: str) -> Proxy:
     scheme = _SCHEMES.get("socks" if (name, written) == ("socks", "http") else written.lower())
     if scheme is None:
         raise Misconfigured(f"{name}_proxy must begin http://, https:// or socks5://")
-    # Split here, because a URL parser would trip over an unescaped `#` or `/` in the password.
+    # `urlsplit` would misread a password that has an unescaped `#` or `/`, so it is cut off first.
     login, _, location = rest.rpartition("@")
     with suppress(ValueError):
         parts = urlsplit(f"//{location}")
-        host = (parts.hostname or "").encode("idna").decode()
-        address = f"{f'[{host}]' if ':' in host else host}:{parts.port or _PORTS[scheme]}"
+        address = f"{url_host(parts)}:{parts.port or _PORTS[scheme]}"
         user, password = (quote(unquote(part), safe="") for part in login.partition(":")[::2])
-        if _is_host(host):
-            return Proxy(f"{scheme}://{f'{user}:{password}@' if login else ''}{address}", address)
+        return Proxy(f"{scheme}://{f'{user}:{password}@' if login else ''}{address}", address)
     raise Misconfigured(f"{name}_proxy must look like http://proxy.example.com:3128")

@@ -1,7 +1,5 @@
-"""Whether to connect again, and when."""
+"""What a close code or a refused upgrade means: `Stopped` is final, `Unreachable` is retried."""
 
-import random
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -13,8 +11,6 @@ from bridge.protocol.codes import FINAL_CLOSE_CODES, CloseCode, ErrorCode
 from bridge.protocol.frames import Problem
 from bridge.protocol.rest import Body
 
-Ending = Stopped | Unreachable
-
 LONGEST_RETRY_AFTER = 300
 
 _FINAL_REASONS: dict[int, tuple[str, str]] = {
@@ -25,34 +21,21 @@ _FINAL_REASONS: dict[int, tuple[str, str]] = {
 }
 
 
-@dataclass(frozen=True)
-class Backoff:
-    """Seconds between attempts. They begin again at `first` after `reset_after` online."""
-
-    first: float = 0.5
-    longest: float = 30.0
-    reset_after: float = 60.0
-
-    def delay(self, failures: int) -> float:
-        """Even at the longest they differ, so that a restart's clients never return in step."""
-        least = min(self.first * 2 ** min(failures, 64), self.longest / 2)
-        return random.uniform(least, 2 * least)
-
-
-def after_close(code: int, last_words: Problem | None) -> Ending:
+def after_close(code: int, error: Problem | None) -> Stopped | Unreachable:
+    """`error` is the error frame that came directly before the close, if there was one."""
     if code not in FINAL_CLOSE_CODES:
         return Unreachable(f"the connection to the bridge ended with close code {code}")
-    if last_words:
-        return Stopped(last_words.code, last_words.message, code)
+    if error:
+        return Stopped(error.code, error.message, code)
     fault = "protocol_violation", f"the bridge closed the connection with code {code}"
     return Stopped(*_FINAL_REASONS.get(code, fault), code)
 
 
-def after_refusal(response: Response, has_been_online: bool) -> Ending:
-    """For an upgrade that got this answer.
+def after_refusal(response: Response, has_been_online: bool) -> Stopped | Unreachable:
+    """Interpret the HTTP response that refused an upgrade.
 
     Once the agent has been online its URL is known to be right, so an answer that is not the
-    bridge's comes from something in between, such as an ingress that is reloading.
+    bridge's comes from something in between, such as a reverse proxy that is reloading.
     """
     status = response.status_code
     if status == 401:

@@ -1,4 +1,4 @@
-"""Noticing that the computer has slept, which timers alone do not show on most systems."""
+"""Detects that the computer has slept. On most systems, timers simply stop during sleep."""
 
 import asyncio
 import math
@@ -17,7 +17,7 @@ class WakeWatch:
     """Watches the wall clock for as long as its `with` block lasts."""
 
     def __init__(self) -> None:
-        self.woke_at = -math.inf  # On the monotonic clock.
+        self.woke_at = -math.inf  # This is a time on the monotonic clock.
         self._timeouts: set[asyncio.Timeout] = set()
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""One WebSocket: opening it, writing to it, and finding out that it is dead."""
+"""Opens a WebSocket to the bridge, and detects when it has stopped working."""
 
 import asyncio
 import logging
@@ -10,7 +10,6 @@ from typing import Any, cast
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.frames import CloseCode
 from websockets.protocol import State
 
 from bridge.client._internal.access import Access, system_trust
@@ -22,112 +21,101 @@ from bridge.protocol.rules import MAX_FRAME_BYTES
 OPEN_SECONDS = 10.0
 # After waking, the bridge has this long to answer a ping.
 WAKE_PONG_SECONDS = 2.0
-# A ping waits behind what was written before it, so that wait is added, at this many bytes a
-# second. A ping after every so many bytes finds out how much of them is still on its way.
+# A ping is queued behind earlier frames, so it gets extra time for them at SLOWEST_UPLOAD bytes a
+# second. To know how many are still in transit, a ping is sent after each UNCONFIRMED_BYTES.
 SLOWEST_UPLOAD = 25_000
 UNCONFIRMED_BYTES = 32 * 1024
 
-# At DEBUG, websockets logs the cookie and every frame. No configuration reaches this logger.
-_SILENT = logging.Logger("bridge.client._internal.websocket", logging.CRITICAL + 1)
+# At DEBUG, websockets logs the cookie and every frame. No logging configuration affects this one.
+_SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
-class _Socket(ClientConnection):
-    """Notes when bytes arrive, since websockets answers the bridge's pings without showing them.
+class WebSocket(ClientConnection):
+    """A websockets connection that also follows asyncio's `Protocol` callbacks.
 
-    During a slow upload those pings are the only sign of life.
+    websockets answers the bridge's pings without reporting them. During a slow upload they are the
+    only proof that the connection works, so the arrival of any bytes is recorded.
     """
 
-    heard_at = -math.inf
+    _tcp: asyncio.Transport | None = None
+    _received_at = -math.inf
+    _bytes_written = _bytes_confirmed = 0  # A pong confirms all that was written before its ping.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._tcp = cast(asyncio.Transport, transport)
+        super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = monotonic()
+        self._received_at = monotonic()
         super().data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # websockets 17 would crash here when TLS through a proxy fails before it has a transport.
-        if hasattr(self, "transport"):
+        if self._tcp:  # websockets 17 crashes here if TLS through a proxy fails before connecting.
             super().connection_lost(exc)
-
-
-class Link:
-    def __init__(self, socket: _Socket) -> None:
-        self._socket = socket
-        self._written = self._confirmed = 0  # Bytes. A pong confirms all before its ping.
-        self._ping_wanted = asyncio.Event()
 
     @property
     def is_open(self) -> bool:
-        return self._socket.state is State.OPEN
-
-    @property
-    def close_code(self) -> int:
-        """The one that the bridge sent, or 1006."""
-        return int(self._socket.close_code or CloseCode.ABNORMAL_CLOSURE)
+        return self.state is State.OPEN
 
     async def frames(self) -> AsyncIterator[bytes]:
-        """Until the connection has ended."""
         with suppress(ConnectionClosed):
             while True:
-                yield await self._socket.recv(decode=False)
+                yield await self.recv(decode=False)
 
     async def write(self, frame: bytes) -> None:
-        """Writes at once if the link is open, and then waits until there is room for more."""
-        self._written += len(frame)
+        """Write at once if the connection is open, and then wait until there is room for more."""
+        self._bytes_written += len(frame)
         with suppress(ConnectionClosed):
-            await self._socket.send(frame, text=True)
-
-    async def close(self) -> None:
-        await self._socket.close()
+            await self.send(frame, text=True)
 
     def abort(self) -> None:
-        self._socket.transport.abort()
+        assert self._tcp
+        self._tcp.abort()
 
     async def watch(self, interval: float, timeout: float, wake: WakeWatch) -> None:
-        """Abort the link once it is silent for a heartbeat and its timeout, or after waking."""
+        """Ping after a missed heartbeat or after sleep, and abort if nothing arrives in time."""
+        ping_wanted, pinged_at, deadline = asyncio.Event(), monotonic(), math.inf
         async with asyncio.TaskGroup() as tasks:
-            pinger = tasks.create_task(self._send_pings())
-            await self._wait_until_dead(interval, timeout, wake)
+            pinger = tasks.create_task(self._send_pings(ping_wanted))
+            while self.is_open:
+                now, unconfirmed = monotonic(), self._bytes_written - self._bytes_confirmed
+                if self._received_at >= pinged_at:
+                    deadline = math.inf
+                if wake.woke_at > pinged_at:
+                    seconds = WAKE_PONG_SECONDS + unconfirmed / SLOWEST_UPLOAD
+                    pinged_at, deadline = now, now + min(seconds, interval + timeout)
+                    ping_wanted.set()
+                elif now >= deadline:
+                    break
+                elif deadline == math.inf and now - self._received_at >= interval + timeout / 2:
+                    pinged_at, deadline = now, now + timeout / 2
+                    ping_wanted.set()
+                elif unconfirmed > UNCONFIRMED_BYTES:
+                    ping_wanted.set()
+                await asyncio.sleep(CHECK_SECONDS)
             pinger.cancel()
         self.abort()
 
-    async def _wait_until_dead(self, interval: float, timeout: float, wake: WakeWatch) -> None:
-        asked_at, deadline = monotonic(), math.inf
-        while self.is_open:
-            now, heard_at = monotonic(), self._socket.heard_at
-            unconfirmed = self._written - self._confirmed
-            if heard_at >= asked_at:
-                deadline = math.inf
-            if wake.woke_at > asked_at:
-                patience = WAKE_PONG_SECONDS + unconfirmed / SLOWEST_UPLOAD
-                asked_at, deadline = now, now + min(patience, interval + timeout)
-                self._ping_wanted.set()
-            elif now >= deadline:
-                return
-            elif deadline == math.inf and now - heard_at >= interval + timeout / 2:
-                asked_at, deadline = now, now + timeout / 2
-                self._ping_wanted.set()
-            elif unconfirmed > UNCONFIRMED_BYTES:
-                self._ping_wanted.set()
-            await asyncio.sleep(CHECK_SECONDS)
-
-    async def _send_pings(self) -> None:
-        """One at a time, in a task of its own, because a ping waits for room in the socket."""
+    async def _send_pings(self, wanted: asyncio.Event) -> None:
+        """This needs its own task, because `ping` blocks while the socket's buffer is full."""
         with suppress(ConnectionClosed):
-            while await self._ping_wanted.wait():
-                written = self._written
-                pong = await self._socket.ping()
+            while await wanted.wait():
+                written = self._bytes_written
+                pong = await self.ping()
                 await pong
-                self._confirmed = written
-                self._ping_wanted.clear()
+                self._bytes_confirmed = written
+                wanted.clear()
                 await asyncio.sleep(CHECK_SECONDS)  # Pings count toward the bridge's rate limit.
 
 
 class _connect_without_redirects(connect):
+    """websockets has no option for this, so the undocumented method is overridden."""
+
     def process_redirect(self, exc: Exception) -> Exception:
         return exc
 
 
-async def open_link(access: Access, wake: WakeWatch, has_been_online: bool) -> Link:
+async def open_websocket(access: Access, wake: WakeWatch, has_been_online: bool) -> WebSocket:
     """Raises `Stopped` or `Unreachable`."""
     try:
         proxy = access.proxy()
@@ -148,11 +136,11 @@ async def open_link(access: Access, wake: WakeWatch, has_been_online: bool) -> L
                 max_size=MAX_FRAME_BYTES,
                 max_queue=None,  # The reader never waits, so the queue holds one read at most.
                 logger=_SILENT,
-                create_connection=_Socket,
+                create_connection=WebSocket,
                 **options,
             )
     except InvalidStatus as refusal:
         raise after_refusal(refusal.response, has_been_online) from None
     except (OSError, WebSocketException) as error:
         raise Unreachable.because_of(error, proxy.address if proxy else None) from None
-    return Link(cast(_Socket, socket))
+    return cast(WebSocket, socket)
