@@ -1,4 +1,4 @@
-"""Why a connection failed, in words that are safe to show and true on every system.
+"""Describes why a connection failed, in words that are safe to show, on any operating system.
 
 Only the operating system and TLS are quoted. A library's own text may hold a cookie or a password.
 """
@@ -14,7 +14,7 @@ _number_in_text = re.compile(r"Multiple exceptions: \[Errno (\d+)\]").match
 
 
 def untrusted_certificate(error: BaseException) -> str | None:
-    """Why the peer's certificate was rejected, or None if that is not what failed."""
+    """Return why the peer's certificate was rejected, or None if that is not what failed."""
     for cause in _causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             return getattr(cause, "verify_message", None) or "verification failed"
@@ -22,7 +22,7 @@ def untrusted_certificate(error: BaseException) -> str | None:
 
 
 def describe_network_error(error: BaseException) -> str | None:
-    """The reason behind this error, or None if neither the system nor TLS gave one."""
+    """Return the reason for this error, or None if neither the system nor TLS gave one."""
     if why := untrusted_certificate(error):
         return f"certificate not trusted: {why}"
     causes = [cause for cause in _causes(error) if isinstance(cause, OSError)]
@@ -51,7 +51,7 @@ def _describe(error: OSError) -> str | None:
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    """The error and all that led to it, outermost first, including the members of groups."""
+    """Yield the error and its causes, outermost first, including the members of groups."""
     found = [error]
     for cause in found:
         yield cause

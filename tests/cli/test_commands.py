@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from importlib.metadata import version
 
 import pytest
@@ -100,7 +102,9 @@ async def test_bad_input_is_named_before_anything_connects(cluster, user, bridge
     assert not await listed(cluster.a, user)
 
 
-async def test_endpoints_are_managed_by_name_and_no_name_steers_the_terminal(cluster, user, bridge):
+async def test_endpoints_are_managed_by_name_and_no_name_controls_the_terminal(
+    cluster, user, bridge
+):
     ids = sorted([new_id(), new_id()])
     for machine_id in ids:
         profile = {"device_name": HOSTILE, "arch": "\x1b[2J"}
@@ -149,6 +153,13 @@ async def test_listen_shows_changes_and_messages_and_no_other_command_replaces_i
     assert (event["message_id"], event["payload"]) == (json.loads(sent.out)["message_id"], {"n": 1})
 
 
+async def test_listen_ends_when_its_endpoint_is_revoked(bridge):
+    listener = bridge("listen")
+    await listener.shows("listening")
+    await bridge("endpoints", "revoke", f"listen@{os.uname().nodename}").ends()
+    assert "bridge endpoints restore" in (await listener.ends(9)).err
+
+
 async def test_any_number_of_calls_take_four_endpoints_at_most(cluster, user, bridge, desktop):
     sources, gate = [], asyncio.Event()
 
@@ -166,6 +177,22 @@ async def test_any_number_of_calls_take_four_endpoints_at_most(cluster, user, br
 
     await bridge("endpoints", "revoke", f"cli@{os.uname().nodename}").ends()
     assert "bridge endpoints restore" in (await bridge("send", "my desktop", "a").ends(9)).err
+
+
+async def test_a_lock_file_that_is_a_sqlite_database_does_no_harm(
+    cluster, user, bridge, desktop, tmp_path
+):
+    """Release 0.1.0 used SQLite as the lock, and left such files."""
+    with closing(sqlite3.connect(tmp_path / "client/bridge-cli.lock")) as database:
+        database.execute("CREATE TABLE left_behind (x)")
+    await bridge("call", "my desktop", "echo").ends()
+    names = {view["device_name"] for view in (await listed(cluster.a, user)).values()}
+    assert names == {"My Desktop", f"cli@{os.uname().nodename}"}
+
+
+async def test_a_lock_that_cannot_be_made_is_named(bridge, tmp_path):
+    (tmp_path / "client/bridge-cli.lock").mkdir(parents=True)
+    assert "set BRIDGE_CLIENT_DIR" in (await bridge("call", "desktop", "echo").ends(2)).err
 
 
 async def test_a_closed_pipe_ends_a_command_quietly(bridge, desktop):

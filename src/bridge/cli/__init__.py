@@ -1,7 +1,7 @@
 """The `bridge` command.
 
 Each command is a module with `add_arguments(parser)` and `run(arguments) -> int`. Only the chosen
-one is imported, and it imports what is slow inside `run`, so that `--help` answers at once.
+one is imported, and it does its slow imports inside `run`, so that `--help` answers at once.
 """
 
 import argparse
@@ -13,7 +13,7 @@ COMMANDS = {
     "dev": "run a bridge on this machine, with nothing else installed",
     "serve": "run a production instance, on PostgreSQL and Redis",
     "migrate": "bring the database schema up to date",
-    "check": "validate the settings and the stores, and say what to mend",
+    "check": "validate the settings and the stores, and say what to fix",
     "top": "show the deepest mailboxes of one or more instances",
     "endpoints": "list, show, rename, revoke and restore your endpoints",
     "call": "send a request to an endpoint and print its response",
@@ -69,7 +69,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         status = int(arguments.run(arguments))
-        print(end="", flush=True)  # Here, where a closed pipe can still be caught.
+        print(end="", flush=True)  # Flush here, where a closed pipe can still be caught.
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.

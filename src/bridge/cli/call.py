@@ -1,8 +1,8 @@
-"""`bridge call`: one request, and its response's payload on standard output."""
+"""`bridge call`: sends one request, and prints the response's payload."""
 
 import argparse
 
-from bridge.cli.shared.client_options import add_message, wants_json
+from bridge.cli.shared.client_options import add_message, read_payload
 
 add_arguments = add_message
 
@@ -10,23 +10,22 @@ add_arguments = add_message
 def run(arguments: argparse.Namespace) -> int:
     from msgspec import Raw
 
-    from bridge.cli.shared.client_input import read_message
     from bridge.cli.shared.client_output import indented, print_json
     from bridge.cli.shared.client_run import Deadline, connected_agent, run_command
 
-    method, payload = read_message(arguments)
+    payload = read_payload(arguments)
 
     async def call() -> None:
         deadline = Deadline(arguments.timeout)
         async with connected_agent(deadline) as agent:
             response = await agent.request_raw(
                 agent.find(arguments.target),
-                method,
+                arguments.method,
                 payload,
                 timeout=deadline.remaining,
                 message_id=arguments.message_id,
             )
-        if wants_json(arguments):
+        if arguments.json:
             print_json(Raw(response))
         else:
             print(indented(response))

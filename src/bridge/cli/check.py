@@ -1,4 +1,4 @@
-"""`bridge check`: what would go wrong if `bridge serve` ran here, and how to mend it."""
+"""`bridge check`: reports what would go wrong if `bridge serve` ran here, and how to fix it."""
 
 import argparse
 import os
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _spelling() -> Iterator[Finding]:
-    """A misspelt variable is silently no setting at all."""
+    """Warn about misspelt variables, which the server would silently ignore."""
     for name in sorted(os.environ.keys() - map(variable, ALL_SETTINGS)):
         prefix, _, rest = name.lower().partition("_")
         if prefix == "bridge" and (meant := get_close_matches(rest, ALL_SETTINGS, 1, cutoff=0.85)):
@@ -54,7 +54,7 @@ def _spelling() -> Iterator[Finding]:
 
 
 def _addresses(settings: Settings) -> Iterator[Finding]:
-    """The ports themselves are left alone, since a running instance may hold them."""
+    """Bind each address on a free port, since a running instance may hold the real ones."""
     from bridge.server.ports import bind
 
     for name in "host", "ops_host":
@@ -85,7 +85,7 @@ def _certificate(settings: Settings) -> Finding:
     try:
         context, (begins, ends) = load_tls(settings), validity(settings)
         assert context
-        _shake_hands(context)
+        _try_handshake(context)
     except BadSetting as error:
         return "failed", f"TLS: {error}", "Name a matching pair that this user can read."
     except ssl.SSLError as error:
@@ -102,8 +102,8 @@ def _certificate(settings: Settings) -> Finding:
     return "ok", f"TLS: a handshake works, and the certificate is valid until {end}", ""
 
 
-def _shake_hands(context: ssl.SSLContext) -> None:
-    """A handshake in memory. Which authorities the real clients trust cannot be known here."""
+def _try_handshake(context: ssl.SSLContext) -> None:
+    """Run a handshake in memory. It checks no trust, since the clients' CAs are not known here."""
     trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
     to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()

@@ -1,4 +1,4 @@
-"""`bridge dev`: the same app and actors on local stores, on loopback only."""
+"""`bridge dev`: runs a bridge on loopback, with SQLite and memory as its stores."""
 
 import argparse
 import os

@@ -1,12 +1,8 @@
-"""`bridge endpoints`: the management API. It registers no endpoint of its own."""
+"""`bridge endpoints`: calls the management API. It registers no endpoint of its own."""
 
 import argparse
-from typing import TYPE_CHECKING
 
-from bridge.cli.shared.client_options import TARGET, add_json_flag, wants_json
-
-if TYPE_CHECKING:
-    from bridge.protocol.rest import ManagedEndpoint
+from bridge.cli.shared.client_options import TARGET, add_json_flag
 
 ACTIONS = {
     "list": "list all endpoints, revoked ones too (the default)",
@@ -22,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     for name, summary in ACTIONS.items():
         action = actions.add_parser(name, help=summary, description=summary)
-        add_json_flag(action)
+        add_json_flag(action, argparse.SUPPRESS)  # A default would undo a --json before the action.
         if name != "list":
             action.add_argument("target", metavar="TARGET", help=TARGET)
         if name == "rename":
@@ -36,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _manage(arguments: argparse.Namespace) -> None:
-    from bridge.cli.shared.client_output import print_json, print_table
+    from bridge.cli.shared.client_output import details, print_json, print_table
     from bridge.client import Management, find_endpoint, printable
     from bridge.protocol.rest import RevokedEndpoint
 
@@ -50,34 +46,16 @@ async def _manage(arguments: argparse.Namespace) -> None:
         elif one and arguments.action == "restore":
             one = await api.restore(one.machine_id)
 
-    if wants_json(arguments):
+    if arguments.json:
         print_json(one or endpoints)
     elif one:
-        print_table(_details(one).items())
+        print_table(details(one).items())
         if isinstance(one, RevokedEndpoint):
             print(f"\n{printable(one.notice)}")
     elif endpoints:
         # The name comes last: it may be long, or written from right to left.
         columns = "Machine id", "Status", "Platform", "Last seen", "Name"
-        rows = [[details[column] for column in columns] for details in map(_details, endpoints)]
+        rows = [[row[column] for column in columns] for row in map(details, endpoints)]
         print_table([[column.upper() for column in columns], *rows])
     else:
         print("No endpoint has connected yet.")
-
-
-def _details(endpoint: "ManagedEndpoint") -> dict[str, str]:
-    from bridge.cli.shared.client_output import local_time, presence
-
-    return {
-        "Name": endpoint.display_name,
-        "Machine id": endpoint.machine_id,
-        "Status": presence(endpoint),
-        "Alias": endpoint.alias or "-",
-        "Device name": endpoint.device_name,
-        "Platform": endpoint.platform,
-        "System": f"{endpoint.os_version} {endpoint.arch}",
-        "Client": f"{endpoint.client_version}, protocol {endpoint.protocol_version}",
-        "Last seen": "now" if endpoint.online else local_time(endpoint.last_seen_at),
-        "Created": local_time(endpoint.created_at),
-        "Updated": local_time(endpoint.updated_at),
-    }

@@ -1,4 +1,4 @@
-"""`bridge migrate`: the step that `bridge serve` takes first, alone."""
+"""`bridge migrate`: applies the database migrations, as `bridge serve` does when it starts."""
 
 import argparse
 

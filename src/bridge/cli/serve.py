@@ -1,17 +1,15 @@
-"""`bridge serve`: a production instance."""
+"""`bridge serve`: runs a production instance."""
 
 import argparse
 import signal
 
 from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser)
+add_arguments = add_settings
 
 
 def run(arguments: argparse.Namespace) -> int:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # With TLS, it later reloads the certificate.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Later, SIGHUP reloads the TLS certificate.
     with one_line_errors():
         settings = read_settings(arguments)
         settings.require_production()

@@ -1,4 +1,4 @@
-"""`bridge top`: the deepest mailboxes of one or more instances, live in a terminal."""
+"""`bridge top`: shows the deepest mailboxes of one or more instances, live in a terminal."""
 
 import argparse
 import os

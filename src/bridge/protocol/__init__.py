@@ -1,1 +1,1 @@
-"""The wire contract, version 1: frames, codes and validation. No I/O."""
+"""The wire contract, version 1: frames, codes and validation. It does no I/O."""

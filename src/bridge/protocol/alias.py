@@ -1,4 +1,4 @@
-"""What a user may name an endpoint."""
+"""Checks an alias, which is the name that a user gives to an endpoint."""
 
 import re
 import unicodedata
@@ -16,11 +16,11 @@ _draws_nothing = re.compile(
 
 
 class BadAlias(ValueError):
-    """Names the rule, and never quotes the alias."""
+    """The text names the broken rule, and never quotes the alias."""
 
 
 def clean_alias(alias: object) -> str | None:
-    """The alias to store, or None for a blank one. Raises `BadAlias`."""
+    """Return the alias to store, or None for a blank one. Raises `BadAlias`."""
     if alias is None:
         return None
     if not isinstance(alias, str):

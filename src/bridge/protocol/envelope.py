@@ -1,4 +1,7 @@
-"""Agent messages: checking an envelope and stamping it, with the payload left as bytes."""
+"""Checks the messages that endpoints send to each other. The payload stays as bytes.
+
+To stamp a message is to add the two fields that only the bridge may set: `source` and `routed_at`.
+"""
 
 import re
 from contextlib import suppress
@@ -32,7 +35,7 @@ class Envelope(Struct, kw_only=True, omit_defaults=True, gc=False):
     payload: Raw
 
 
-class _Named(Struct):
+class _IdOnly(Struct):
     message_id: str
 
 
@@ -49,8 +52,8 @@ _RULES = {
 _CLOSING_BRACE = ord("}")
 
 _decode = msgspec.json.Decoder(Envelope).decode
-_decode_named = msgspec.json.Decoder(_Named).decode
-_blamed_field = re.compile(r"(?:at `\$\.|missing required field `)(\w+)`\Z").search
+_decode_id = msgspec.json.Decoder(_IdOnly).decode
+_field_in_error = re.compile(r"(?:at `\$\.|missing required field `)(\w+)`\Z").search
 
 
 def stamp(frames: list[bytes], source: str, routed_at: int) -> dict[str, list[bytes]]:
@@ -60,7 +63,7 @@ def stamp(frames: list[bytes], source: str, routed_at: int) -> dict[str, list[by
     """
     by_target: dict[str, list[bytes]] = {}
     ids = []
-    # Neighbours mostly share their method and target, which then need no second look.
+    # Consecutive frames usually have the same method and target, which are then checked only once.
     method: object = UNSET
     target = None
     for frame in frames:
@@ -71,34 +74,34 @@ def stamp(frames: list[bytes], source: str, routed_at: int) -> dict[str, list[by
 
         ids.append(envelope.message_id)
         if envelope.source is not UNSET:
-            raise _broken("source")
+            raise _invalid_field("source")
         if envelope.routed_at is not UNSET:
-            raise _broken("routed_at")
+            raise _invalid_field("routed_at")
         if envelope.type == "response":
             if envelope.method is not None:
-                raise _broken("method")
+                raise _invalid_field("method")
             ids.append(envelope.reply_to or "")
         elif envelope.reply_to is not None:
-            raise _broken("reply_to")
+            raise _invalid_field("reply_to")
         elif envelope.method != method:
             method = _method(envelope.method)
         if envelope.target != target:
             envelope.target = target = _machine_id(envelope.target)
-            bound_for_target = by_target.setdefault(target, [])
+            target_frames = by_target.setdefault(target, [])
 
         envelope.source = source
         envelope.routed_at = routed_at
         stamped = encode(envelope)
         # The payload comes last, and of all JSON values only an object ends with a brace.
         if stamped[-2] != _CLOSING_BRACE:
-            raise _broken("payload")
+            raise _invalid_field("payload")
         if len(stamped) > MAX_FRAME_BYTES:
             why = f"the frame exceeds {MAX_FRAME_BYTES} bytes once source and routed_at are added"
             raise Rejected(ErrorCode.PAYLOAD_TOO_LARGE, why)
-        bound_for_target.append(stamped)
+        target_frames.append(stamped)
 
     if not are_message_ids(ids):
-        raise _broken("reply_to" if is_message_id(envelope.message_id) else "message_id")
+        raise _invalid_field("reply_to" if is_message_id(envelope.message_id) else "message_id")
     return by_target
 
 
@@ -107,72 +110,73 @@ def read_envelope(frame: bytes) -> Envelope:
     try:
         envelope = _decode(_hide_surrogates(frame))
     except msgspec.ValidationError as error:
-        blamed = _blamed_field(str(error))
-        if blamed:
-            raise _broken(blamed[1]) from None
+        found = _field_in_error(str(error))
+        if found:
+            raise _invalid_field(found[1]) from None
         raise invalid("frame", "must be one JSON object") from None
     except ValueError:
         raise _explain_undecodable(frame) from None
     except RecursionError:
         raise invalid("payload", "is nested too deeply; 500 levels always pass") from None
-    envelope.payload = Raw(_show_surrogates(bytes(envelope.payload)))
+    envelope.payload = Raw(_restore_surrogates(bytes(envelope.payload)))
     return envelope
 
 
 def readable_id(frame: bytes) -> str | None:
-    """The `message_id` of a frame that may be invalid in any other way."""
+    """Return the `message_id` of a frame that may be invalid in any other way."""
     try:
         try:
-            named = _decode_named(_hide_surrogates(frame))
+            decoded = _decode_id(_hide_surrogates(frame))
         except RecursionError:
-            named = _decode_named(_without_nested_values(frame))
+            decoded = _decode_id(_without_nested_values(frame))
     except (ValueError, RecursionError):
         return None
-    return named.message_id if is_message_id(named.message_id) else None
+    return decoded.message_id if is_message_id(decoded.message_id) else None
 
 
 def stamped_id(stamped: bytes) -> str:
-    """The `message_id` of a frame that `stamp` made."""
+    """Return the `message_id` of a frame that `stamp` made."""
     start = stamped.index(b'"message_id":"') + 14
     return stamped[start : start + 36].decode()
 
 
-def _broken(field: str) -> Rejected:
+def _invalid_field(field: str) -> Rejected:
     return invalid(field, _RULES[field])
 
 
-# Targets and methods repeat, and a cache hit costs a fraction of a match. Failures are not kept.
+# Targets and methods repeat, and a cache hit is much cheaper than a regex. Failures are not cached.
 @lru_cache(maxsize=32_768)
 def _machine_id(target: str) -> str:
     if not is_uuid(target):
-        raise _broken("target")
+        raise _invalid_field("target")
     return target.lower()
 
 
 @lru_cache(maxsize=4096)
 def _method(method: str | None) -> str:
     if method is None or not is_method(method):
-        raise _broken("method")
+        raise _invalid_field("method")
     return method
 
 
-# msgspec refuses lone surrogate escapes but does not check the UTF-8 of what it skips. So the
-# escapes pass disguised by two bytes that UTF-8 never holds, which makes the disguise reversible.
-_DISGUISES = ((rb"\ud", b"\\/\xff"), (rb"\uD", b"\\/\xfe"))
+# msgspec refuses lone surrogate escapes, but it does not check the UTF-8 of a `Raw` value. So the
+# start of each such escape is swapped for a placeholder while decoding. The placeholders contain a
+# byte that is never valid in UTF-8, so swapping them back cannot change anything else.
+_PLACEHOLDERS = ((rb"\ud", b"\\/\xff"), (rb"\uD", b"\\/\xfe"))
 _malformed_escape = re.compile(rb"\\u[dD](?![0-9a-fA-F]{3})").search
 
 
 def _hide_surrogates(frame: bytes) -> bytes:
-    # With escaped backslashes out of the way, each one that is left begins an escape.
+    # Once escaped backslashes are replaced, every remaining backslash begins an escape.
     if not _malformed_escape(frame.replace(b"\\\\", b"..")):
-        for escape, disguise in _DISGUISES:
-            frame = frame.replace(escape, disguise)
+        for escape, placeholder in _PLACEHOLDERS:
+            frame = frame.replace(escape, placeholder)
     return frame
 
 
-def _show_surrogates(text: bytes) -> bytes:
-    for escape, disguise in _DISGUISES:
-        text = text.replace(disguise, escape)
+def _restore_surrogates(text: bytes) -> bytes:
+    for escape, placeholder in _PLACEHOLDERS:
+        text = text.replace(placeholder, escape)
     return text
 
 
@@ -180,17 +184,17 @@ _Texts = msgspec.defstruct("_Texts", [(name, Raw, Raw()) for name in _RULES if n
 
 
 def _explain_undecodable(frame: bytes) -> Rejected:
-    """Tell broken JSON from a disguised surrogate in one of the envelope's own strings."""
+    """Tell broken JSON from a surrogate escape in one of the envelope's own strings."""
     with suppress(ValueError, RecursionError):
         texts = msgspec.json.decode(_hide_surrogates(frame), type=_Texts)
         for name, text in msgspec.structs.asdict(texts).items():
             if not bytes(text).isascii():
-                return _broken(name)
+                return _invalid_field(name)
     return invalid("frame", "must be valid JSON")
 
 
 def _without_nested_values(frame: bytes) -> bytes:
-    """Put a zero for all from the first nested bracket to the last."""
+    """Replace everything from the first nested bracket to the last with a zero."""
     inner = frame.strip()[1:-1]
     start = min((at for at in (inner.find(b"{"), inner.find(b"[")) if at >= 0), default=0)
     end = max(inner.rfind(b"}"), inner.rfind(b"]"))

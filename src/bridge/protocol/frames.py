@@ -1,4 +1,4 @@
-"""The frames that the bridge and an endpoint address to each other."""
+"""The control frames, which pass between an endpoint and the bridge itself."""
 
 import msgspec
 from msgspec import Struct
@@ -92,7 +92,7 @@ def invalid(field: str, rule: str) -> Rejected:
 
 
 def _most_endpoints_in_a_snapshot() -> int:
-    # A control character is the widest there is in JSON: six bytes.
+    # No character takes more room in JSON than a control character, which takes six bytes.
     name, text, alias = ("\1" * size for size in (MAX_DEVICE_NAME, MAX_PROFILE_TEXT, MAX_ALIAS))
     widest = EndpointView("0" * 36, name, "windows", text, text, text, alias, name, 1, False, 2**53)
     return (MAX_FRAME_BYTES - len(encode(Snapshot([])))) // (len(encode(widest)) + 1)

@@ -16,14 +16,14 @@ _TEXT_LIMITS = {
 
 
 def read_hello(frame: bytes) -> Hello:
-    """Validate a first frame, or raise `Rejected`. Only the common versions remain in it."""
+    """Validate a first frame, or raise `Rejected`. The result lists only common versions."""
     fields = _read_object(frame)
     if fields.get("type") != "hello":
         raise invalid("type", "must be hello in the first frame")
     offered = fields.get("protocol_versions")
     if not isinstance(offered, list) or any(type(version) is not int for version in offered):
         raise invalid("protocol_versions", "must be a list of integers")
-    # Before the other fields, which a later version may shape differently.
+    # The version is checked first, since a later version may change the other fields.
     common = [version for version in rules.PROTOCOL_VERSIONS if version in offered]
     if not common:
         raise Rejected(
@@ -37,7 +37,7 @@ def read_hello(frame: bytes) -> Hello:
 
 
 def _read_object(frame: bytes) -> dict[str, Any]:
-    # Not msgspec: it would refuse a lone surrogate even in a field that we ignore.
+    # msgspec is not used, since it would refuse a lone surrogate even in a field that we ignore.
     try:
         fields = json.loads(frame.decode(), parse_constant=_not_json)
     except (ValueError, RecursionError):

@@ -15,7 +15,7 @@ REGISTRY_FULL = Problem(
     False,
 )
 LATE_HELLO = Problem(ErrorCode.INVALID_MESSAGE, "hello did not arrive in time", False)
-# One answer for unknown, foreign and revoked targets, so that machine ids cannot be probed.
+# Unknown, revoked and other users' targets get the same answer, so that ids cannot be probed.
 NO_SUCH_TARGET = Problem(ErrorCode.TARGET_UNAVAILABLE, "the target is unavailable", False)
 TARGET_UNREACHABLE = Problem(
     ErrorCode.TARGET_UNAVAILABLE, "the target's instance is not listening", True

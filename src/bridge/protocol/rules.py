@@ -12,13 +12,14 @@ MAX_FRAME_BYTES = 262_144
 MAX_DEVICE_NAME = 255
 MAX_PROFILE_TEXT = 128
 MAX_ALIAS = 128
-# Revoked ones included. They are never deleted, and one REST response lists them all.
+# This limit includes revoked endpoints, which are never deleted. One REST response lists them all.
 MAX_STORED_ENDPOINTS = 1000
 PLATFORMS = ("macos", "windows", "linux", "ios", "android")
 
 # Each rate limit admits a burst of this many seconds' worth.
 BURST_SECONDS = 2.0
-# Refusals for rate that never pause for CALM_SECONDS close a connection after ABUSE_SECONDS.
+# A connection is closed once it has been rate limited for ABUSE_SECONDS with no gap of
+# CALM_SECONDS between two refusals.
 CALM_SECONDS = 1.0
 ABUSE_SECONDS = 5.0
 
@@ -31,7 +32,7 @@ _unstorable = re.compile("[\0\ud800-\udfff]").search
 
 
 def are_message_ids(texts: list[str]) -> bool:
-    """Whether all are version 4 UUIDs. One look at many costs a tenth of matching each."""
+    """Tell whether all are version 4 UUIDs. This is ten times as fast as a regex for each."""
     joined = ",".join([*texts, ""]).encode("ascii", "replace")
     return (
         joined.translate(_HEX_AS_ZERO) == b"00000000-0000-0000-0000-000000000000," * len(texts)
@@ -45,7 +46,7 @@ def is_message_id(text: str) -> bool:
 
 
 def is_text(value: object, limit: int) -> bool:
-    """Whether this is a string of at most `limit` characters that a database can hold."""
+    """Tell whether this is a string of at most `limit` characters that a database can hold."""
     return isinstance(value, str) and len(value) <= limit and not _unstorable(value)
 
 

@@ -1,4 +1,4 @@
-"""The endpoint that `bridge dev` connects, so that there is someone to call."""
+"""The endpoint that `bridge dev` connects, so that a new user has one to call."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ from bridge.client.identity import installed_id
 
 @asynccontextmanager
 async def echoing(url: str, cookie: str, folder: Path) -> AsyncIterator[str]:
-    """Gives a line for the shell: a call to try, or a comment on why there is none."""
+    """Yield a line for the shell: a command to try, or a comment that says why there is none."""
 
     async def echo(request: Message) -> bytes:
         return request.raw
@@ -31,17 +31,17 @@ async def echoing(url: str, cookie: str, folder: Path) -> AsyncIterator[str]:
             )
             agent.on_request("*")(echo)
             await stack.enter_async_context(agent)
-            # After a rename, or beside a namesake, only its id is sure to find it.
+            # If it was renamed, or another endpoint has the same name, only its id finds it.
             named = [view.machine_id for view in agent.directory if view.display_name == "echo"]
             target = "echo" if named == [agent.machine_id] else agent.machine_id
             line = f"""{_own_command()} call {target} hello '{{"text": "Hello"}}'"""
-        except BridgeError as error:  # Revoked, say. The bridge is of use without it.
+        except BridgeError as error:  # It may be revoked. The bridge still works without it.
             line = f"# echo is not connected: {error}"
         yield line
 
 
 def _own_command() -> str:
-    """How to run `bridge` in another terminal, where its environment may not be active."""
+    """Return how to run `bridge` in another terminal, where its virtualenv may not be active."""
     script = os.path.abspath(sys.argv[0])
     if os.path.basename(script) != "bridge":
         return shlex.join([sys.executable, "-m", "bridge"])

@@ -1,4 +1,4 @@
-"""The page's table in a terminal, for `bridge top`: asks several instances, and merges them."""
+"""The screen of `bridge top`: fetches each instance's actor report, and shows one table."""
 
 import heapq
 import os
@@ -37,7 +37,7 @@ _UNBOUNDED = 1000
 
 class OpsPort(NamedTuple):
     url: httpx.URL
-    name: str  # Without any password.
+    name: str  # This is shown, so it leaves out any password.
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -56,7 +56,7 @@ class OpsPort(NamedTuple):
         return cls(url, url.netloc.decode() + folder)
 
     def ask(self, client: httpx.Client, query: Query) -> Report | str:
-        """The instance's report, or why there is none."""
+        """Return the instance's report, or a text that says why there is none."""
         try:
             response = client.get(self.url, params=asdict(query))
             return msgspec.json.decode(response.content, type=Report)
@@ -72,7 +72,7 @@ Answers = dict[OpsPort, Report | str]
 
 
 def watch(ports: list[OpsPort], query: Query, interval: float | None) -> bool:
-    """Without an interval or a terminal, print the table once. False if it is incomplete."""
+    """Without an interval or a terminal, print the table once. Return False if a port failed."""
     console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False)
     client = httpx.Client(timeout=TIMEOUT, trust_env=False, verify=ssl.create_default_context())
     with client, ThreadPoolExecutor(len(ports)) as pool:
@@ -100,8 +100,7 @@ def watch(ports: list[OpsPort], query: Query, interval: float | None) -> bool:
 
 @contextmanager
 def _keyboard() -> Iterator[Callable[[float], str]]:
-    """Gives a function that waits so many seconds for a key."""
-
+    """Yield a function that waits up to the given seconds for a key."""
     keyboards = [0] if os.isatty(0) else []
 
     def next_key(seconds: float) -> str:
@@ -134,7 +133,7 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
         table.add_column(heading, no_wrap=True)
     for sort, heading in _HEADINGS.items():
         table.add_column(heading + "*" * (sort == query.sort), justify="right", no_wrap=True)
-    # Ids give way before figures do, the machine's first. `--user` takes a shortened one.
+    # A narrow terminal shortens the machine id, then the user id. `--user` accepts the short form.
     user = _UUID if width >= 105 else _SHORT_ID
     machine = _UUID if width >= 133 else _SHORT_ID
     for number, row in rows:
@@ -155,5 +154,5 @@ def _figures(row: Row) -> list[str]:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Whatever answers at a URL, it can write neither markup nor escapes to this terminal."""
+    """Keep markup and escape sequences in a response from reaching the terminal."""
     return Text("".join(char if char.isprintable() else "?" for char in text), style)

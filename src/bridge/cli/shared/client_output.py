@@ -1,4 +1,4 @@
-"""What the endpoint commands print. No text from another device can steer the terminal."""
+"""What the endpoint commands print. Text from other devices is always escaped."""
 
 import json
 import re
@@ -11,30 +11,30 @@ import msgspec
 from bridge.client import EndpointView, printable
 from bridge.protocol.rest import ManagedEndpoint
 
-# In valid JSON these can only stand between values.
+# In valid JSON these can only appear between values.
 _LAYOUT = re.compile(r"[\t\r\n] *")
 _NOT_PLAIN_ASCII = re.compile(r"[^ -~]+")
 
 
 def one_line(raw: bytes) -> str:
-    """JSON with its numbers, keys and escapes as they were written."""
+    """Put JSON on one line, keeping its numbers, keys and escapes as they were written."""
     return printable(_LAYOUT.sub("", raw.decode(errors="replace")))
 
 
 def indented(raw: bytes) -> str:
-    with suppress(ValueError, RecursionError):  # msgspec cannot lay out a lone surrogate.
+    with suppress(ValueError, RecursionError):  # msgspec cannot format a lone surrogate.
         return "\n".join(map(printable, msgspec.json.format(raw).decode().split("\n")))
     return one_line(raw)
 
 
 def print_json(value: object) -> None:
-    """One line of ASCII, which is the same JSON in every locale."""
+    """Print one line of ASCII, which reads as the same JSON in every locale."""
     line = one_line(msgspec.json.encode(value))
     print(_NOT_PLAIN_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], line), flush=True)
 
 
 def print_table(rows: Iterable[Sequence[str]]) -> None:
-    """Never cut or wrapped, so that an id can be copied and a row can be searched for."""
+    """Cells are never cut or wrapped, so that an id can be copied and a row can be searched for."""
     from rich.cells import cell_len
 
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -50,5 +50,21 @@ def presence(view: EndpointView) -> str:
     return "online" if view.online else "offline"
 
 
-def local_time(unix_ms: int | None) -> str:
+def details(endpoint: ManagedEndpoint) -> dict[str, str]:
+    return {
+        "Name": endpoint.display_name,
+        "Machine id": endpoint.machine_id,
+        "Status": presence(endpoint),
+        "Alias": endpoint.alias or "-",
+        "Device name": endpoint.device_name,
+        "Platform": endpoint.platform,
+        "System": f"{endpoint.os_version} {endpoint.arch}",
+        "Client": f"{endpoint.client_version}, protocol {endpoint.protocol_version}",
+        "Last seen": "now" if endpoint.online else _local_time(endpoint.last_seen_at),
+        "Created": _local_time(endpoint.created_at),
+        "Updated": _local_time(endpoint.updated_at),
+    }
+
+
+def _local_time(unix_ms: int | None) -> str:
     return "never" if unix_ms is None else f"{datetime.fromtimestamp(unix_ms / 1000):%F %T}"

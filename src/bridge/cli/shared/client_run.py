@@ -1,26 +1,26 @@
-"""Running an endpoint command: its own endpoint, and an exit code for each way it can fail."""
+"""Runs an endpoint command: gives it an endpoint of its own, and turns errors into exit codes."""
 
 import asyncio
 import io
 import logging
-import sqlite3
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import AbstractContextManager, asynccontextmanager
 from time import monotonic
 from typing import Any
+
+import filelock
 
 from bridge import cli, client
 from bridge.cli import CommandError
 from bridge.cli.shared.client_output import presence
 from bridge.client import Agent, BridgeError, printable
-from bridge.client._internal.access import Access
 from bridge.client.agent import CLOSE_TIMEOUT
 from bridge.client.identity import client_folder, host_name, unusable_folder
 
-# So many commands of one kind can run at once, and so many endpoints are all that they ever take.
+# This many commands of one kind can run at once. Each slot has a lock file and a machine id.
 SLOTS = 4
 
 _EXIT_BY_TYPE: dict[type[BridgeError], int] = {
@@ -51,12 +51,12 @@ class Deadline:
 
     @property
     def remaining(self) -> float:
-        """Never zero, so that a last step such as the close frame is still attempted."""
+        """This is never zero, so that a last step such as the close frame is still attempted."""
         return max(self._end - monotonic(), 0.05)
 
 
 class _DaemonThreads(ThreadPoolExecutor):
-    """A DNS lookup cannot be cancelled, and Python would wait for a pool's thread as it exits."""
+    """Runs DNS lookups, which cannot be cancelled, in threads that do not delay Python's exit."""
 
     def submit(self, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -93,8 +93,8 @@ def run_command(command: Coroutine[Any, Any, None]) -> int:
         raise CommandError("\n".join(map(printable, _explain(error))), status) from None
     except BrokenPipeError:
         raise
-    except OSError as error:  # The library lets none through, so this is a full disk or the like.
-        sys.stdout = None  # Or Python would try again as it exits.
+    except OSError as error:  # The library raises no OSError, so writing the output failed.
+        sys.stdout = None  # Otherwise Python would try to flush it again as it exits.
         raise CommandError(f"cannot write the output: {error.strerror}") from None
     return 0
 
@@ -122,7 +122,7 @@ def _explain(error: BridgeError) -> list[str]:
 
 @asynccontextmanager
 async def connected_agent(deadline: Deadline) -> AsyncIterator[Agent]:
-    """The agent of `call` and `send`. Its turn, connecting and closing all count as their time."""
+    """Connect the agent of `call` or `send`. The deadline covers waiting for a slot and closing."""
     async with own_agent("cli", deadline.remaining) as agent:
         try:
             async with asyncio.timeout(deadline.remaining):
@@ -138,10 +138,15 @@ async def connected_agent(deadline: Deadline) -> AsyncIterator[Agent]:
 
 @asynccontextmanager
 async def own_agent(kind: str, wait: float) -> AsyncIterator[Agent]:
-    """An agent, not yet entered, whose machine id no other running command has."""
-    Access(None, None, None)  # A missing setting is reported before anything is written.
-    async with _free_slot(kind, wait) as name:
-        agent = Agent(f"bridge-{name}", device_name=f"{name}@{host_name()}", fail_fast=True)
+    """Yield an agent, not yet entered, whose machine id no other running command is using."""
+
+    def new_agent(slot: str) -> Agent:
+        return Agent(f"bridge-{slot}", device_name=f"{slot}@{host_name()}", fail_fast=True)
+
+    new_agent(kind)  # This reports bad settings before any waiting, and creates the folder.
+    slot, lock = await _lock_free_slot(kind, wait)
+    with lock:
+        agent = new_agent(slot)
         try:
             yield agent
         except client.Stopped as stopped:
@@ -153,33 +158,17 @@ async def own_agent(kind: str, wait: float) -> AsyncIterator[Agent]:
             raise
 
 
-@asynccontextmanager
-async def _free_slot(kind: str, wait: float) -> AsyncIterator[str]:
-    deadline = monotonic() + wait
+async def _lock_free_slot(kind: str, wait: float) -> tuple[str, AbstractContextManager[object]]:
+    folder, deadline = client_folder(), monotonic() + wait
     while True:
-        for name in kind, *(f"{kind}-{number}" for number in range(2, SLOTS + 1)):
-            if lock := _try_lock(name):
-                with closing(lock):
-                    yield name
-                return
+        for slot in kind, *(f"{kind}-{number}" for number in range(2, SLOTS + 1)):
+            try:
+                return slot, filelock.FileLock(folder / f"bridge-{slot}.lock").acquire(timeout=0)
+            except filelock.Timeout:
+                continue
+            except OSError as error:
+                raise unusable_folder(folder, error.strerror) from None
         if monotonic() >= deadline:
             why = f"{SLOTS} commands like this one are running already; end one of them"
             raise CommandError(why, cli.EXIT_ENDPOINT_REFUSED)
         await asyncio.sleep(0.05)
-
-
-def _try_lock(name: str) -> sqlite3.Connection | None:
-    """SQLite is the standard library's one file lock for every system. It ends with its process."""
-    folder = client_folder()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = sqlite3.connect(folder / f"bridge-{name}.lock", timeout=0)
-        lock.execute("BEGIN IMMEDIATE")
-    except OSError as error:
-        raise unusable_folder(folder, error.strerror) from None
-    except sqlite3.Error as error:
-        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-            raise unusable_folder(folder, error) from None
-        lock.close()
-        return None
-    return lock

@@ -1,4 +1,4 @@
-"""What the commands that run or check a server share: a flag for each setting, and plain errors."""
+"""Gives the server commands a flag for each setting, and one-line error messages."""
 
 import argparse
 import os
@@ -30,7 +30,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str] = ALL_S
 
 
 def read_settings(arguments: argparse.Namespace, **fixed: str) -> Settings:
-    """The settings that this command has flags for, from those or the environment, over `fixed`."""
+    """Read each of this command's settings from its flag, else its variable, else `fixed`."""
     for name in ALL_SETTINGS:
         if hasattr(arguments, name):
             given = getattr(arguments, name)
