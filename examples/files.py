@@ -33,7 +33,7 @@ from bridge.client import Agent, BridgeError, Message, Payload, RemoteError, pri
 MAX_FILE_BYTES = 5 * 1024 * 1024
 CHUNK_BYTES = 180 * 1024  # 240 KiB in Base64, which leaves room in a frame.
 CHUNKS_IN_FLIGHT = 8
-PAGE_ENTRIES = 150  # They fit a frame even if every name is 255 escaped characters.
+PAGE_ENTRIES = 150  # A page fits a frame even if every name is 255 escaped characters.
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Page(Struct):
     next: int | None
 
 
-class Facts(Struct):
+class FileInfo(Struct):
     size: int
     sha256: str
 
@@ -83,15 +83,15 @@ class SharedFolder:
         names, end = sorted(os.listdir(folder)), query.start + PAGE_ENTRIES
         entries = []
         for name in names[query.start : end]:
-            with suppress(OSError, RemoteError):  # What cannot be fetched is not shown.
-                facts = self._inside(folder / name).stat()
-                entries.append(Entry(name, None if stat.S_ISDIR(facts.st_mode) else facts.st_size))
+            with suppress(OSError, RemoteError):  # An entry that cannot be fetched is not listed.
+                info = self._inside(folder / name).stat()
+                entries.append(Entry(name, None if stat.S_ISDIR(info.st_mode) else info.st_size))
         return Page(entries, end if end < len(names) else None)
 
-    def stat(self, query: Query) -> Facts:
+    def stat(self, query: Query) -> FileInfo:
         with self._open(query.path) as file:
             data = file.read(MAX_FILE_BYTES)
-        return Facts(len(data), hashlib.sha256(data).hexdigest())
+        return FileInfo(len(data), hashlib.sha256(data).hexdigest())
 
     def read(self, query: Query) -> Payload:
         with self._open(query.path) as file:
@@ -103,7 +103,7 @@ class SharedFolder:
         real = Path(os.path.realpath(self._root / path))
         if not real.is_relative_to(self._root):
             raise RemoteError("outside_folder", "the path leaves the shared folder")
-        # At a loop of links `realpath` gives up, and leaves the links after it unresolved.
+        # `realpath` stops at a loop of links, and leaves any links after it unresolved.
         if Path(os.path.realpath(real, strict=True)) != real:
             raise RemoteError("outside_folder", "the path leaves the shared folder")
         return real
@@ -151,16 +151,16 @@ async def entries(agent: Agent, owner: str, path: str) -> AsyncIterator[Entry]:
 async def fetch(
     agent: Agent, owner: str, path: str, on_progress: Callable[[int, int], object]
 ) -> bytes:
-    facts = parse(await agent.request(owner, "files.stat", Query(path)), Facts)
-    check_size(facts.size)
+    info = parse(await agent.request(owner, "files.stat", Query(path)), FileInfo)
+    check_size(info.size)
     chunks: dict[int, bytes] = {}
-    offsets = iter(range(0, facts.size, CHUNK_BYTES))
+    offsets = iter(range(0, info.size, CHUNK_BYTES))
 
     async def fetch_chunks() -> None:
-        for offset in offsets:  # Shared, so each offset goes to whoever is free.
+        for offset in offsets:  # The tasks share this iterator, so each offset is fetched once.
             answer = await agent.request(owner, "files.read", Query(path, offset=offset))
             chunks[offset] = base64.b64decode(answer["data"])
-            on_progress(sum(map(len, chunks.values())), facts.size)
+            on_progress(sum(map(len, chunks.values())), info.size)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -169,7 +169,7 @@ async def fetch(
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     data = b"".join(chunks[offset] for offset in sorted(chunks))
-    if hashlib.sha256(data).hexdigest() != facts.sha256:
+    if hashlib.sha256(data).hexdigest() != info.sha256:
         raise RemoteError("bad_checksum", "the file changed while it was being fetched")
     return data
 
@@ -178,7 +178,7 @@ async def fetch(
 
 
 async def run_share(arguments: argparse.Namespace) -> None:
-    os.scandir(arguments.folder).close()  # Says now what is wrong with it.
+    os.scandir(arguments.folder).close()  # This fails at once if the folder cannot be read.
     agent = Agent("example-share", device_name=arguments.name)
     share(agent, arguments.folder)
     async with agent:
@@ -204,7 +204,7 @@ async def run_fetch(arguments: argparse.Namespace) -> None:
                 arguments.path,
                 lambda done, size: progress.update(bar, completed=done, total=size),
             )
-    with output.open("xb") as file:  # Never over another file.
+    with output.open("xb") as file:  # Mode "x" refuses to overwrite an existing file.
         file.write(data)
     print(f"{hashlib.sha256(data).hexdigest()}  {printable(str(output))}")
 

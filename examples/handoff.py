@@ -1,11 +1,12 @@
-"""Run a task on the desktop, and follow and steer it from a phone.
+"""Run a task on the desktop, and follow and control it from a phone.
 
     python examples/handoff.py desktop -- python examples/countdown.py
     python examples/handoff.py phone desktop
 
-The desktop numbers everything that happens, from 1, and keeps it. A phone says how far it has got
-and is sent the rest, so history and live output are one stream. The bridge may lose messages
-around a reconnect; the phone takes only the next number, and attaches again when in doubt.
+The desktop numbers the task's events from 1, and keeps them all. A phone attaches with the last
+number that it has and is sent the rest, so history and live output are one stream. Messages may be
+lost around a reconnect, so the phone accepts only the next number. It attaches again after a gap,
+a silence, or a change of the connection or the directory.
 
     request  task.attach   {task, after}  ->  {task}    `task` is null the first time.
     request  user-input    {text}         ->  {}
@@ -39,7 +40,7 @@ from bridge.client import (
 )
 
 ENDINGS = ("task-ended", "task-error")
-PIECE_BYTES = 16 * 1024  # Fits a frame even if every byte needs an escape.
+PIECE_BYTES = 16 * 1024  # This fits a frame even if every byte needs an escape.
 MAX_OUTPUT_BYTES = 64 * 1024 * 1024
 QUIET_SECONDS = 5.0
 
@@ -56,7 +57,7 @@ class Desktop:
         self._agent = agent
         self._task = str(uuid.uuid4())
         self._journal: list[tuple[str, Payload]] = []
-        self._grown = asyncio.Condition()
+        self._appended = asyncio.Condition()
         self._streams: dict[str, asyncio.Task[None]] = {}
         self._process: asyncio.subprocess.Process | None = None
         self._is_cancelled = False
@@ -97,8 +98,8 @@ class Desktop:
 
     async def _record(self, method: str, **facts: object) -> None:
         self._journal.append((method, {"task": self._task, "seq": len(self._journal) + 1, **facts}))
-        async with self._grown:
-            self._grown.notify_all()
+        async with self._appended:
+            self._appended.notify_all()
 
     async def _attach(self, request: Message) -> Payload:
         after = request.payload.get("after", 0)
@@ -112,24 +113,24 @@ class Desktop:
         return {"task": self._task}
 
     async def _stream(self, phone: str, sent: int) -> None:
-        def has_news() -> bool:
+        def has_unsent() -> bool:
             return sent < len(self._journal)
 
         with suppress(NotDelivered):  # The phone will ask again for what it lacks.
             while is_online(self._agent, phone):
-                async with self._grown:
-                    await self._grown.wait_for(has_news)
+                async with self._appended:
+                    await self._appended.wait_for(has_unsent)
                 await self._agent.send(phone, *self._journal[sent])
                 sent += 1
 
     async def _input(self, request: Message) -> None:
-        text, keyboard = request.payload.get("text"), self._running().stdin
+        text, stdin = request.payload.get("text"), self._running().stdin
         if not isinstance(text, str):
             raise RemoteError("bad_payload", "text must be a string")
-        assert keyboard
-        keyboard.write(f"{text}\n".encode(errors="replace"))
+        assert stdin
+        stdin.write(f"{text}\n".encode(errors="replace"))
         try:
-            await keyboard.drain()
+            await stdin.drain()
         except ConnectionError:
             raise RemoteError("not_reading", "the task takes no more input") from None
 
@@ -152,28 +153,28 @@ class Phone:
         self._seq = 0
         self._asked_after = -1
         self._is_over = False
-        self._in_doubt = asyncio.Event()
+        self._should_attach = asyncio.Event()
         for method in "task-started", "task-running", *ENDINGS:
-            agent.on_event(method)(self._take)
+            agent.on_event(method)(self._on_event)
 
     async def follow(self) -> None:
         """Returns when the task is over."""
-        watcher = asyncio.create_task(self._doubt_after_changes())
+        watcher = asyncio.create_task(self._attach_after_changes())
         try:
             while not self._is_over:
-                self._in_doubt.clear()
+                self._should_attach.clear()
                 if is_online(self._agent, self._desktop):
                     # Attaching twice does no harm, so this is a request that may be tried again.
                     with suppress(NotDelivered, OutcomeUnknown):
                         await self._attach()
                 elif self._agent.state is State.STOPPED and self._agent.reason:
                     raise self._agent.reason
-                await self._until_in_doubt()
+                await self._wait_for_reason_to_attach()
         finally:
             watcher.cancel()
 
     async def type(self, text: str) -> None:
-        """Never tried again: the task might read the line twice."""
+        """This is never retried, since the task might then read the line twice."""
         await self._agent.request(self._desktop, "user-input", {"text": text})
 
     async def cancel(self) -> None:
@@ -184,21 +185,21 @@ class Phone:
         place = {"task": self._task, "after": self._seq}
         await self._agent.request(self._desktop, "task.attach", place, timeout=QUIET_SECONDS)
 
-    async def _until_in_doubt(self) -> None:
-        """Silence is a doubt too: no later event shows that the last one was lost."""
+    async def _wait_for_reason_to_attach(self) -> None:
+        """Silence is a reason too: if the last event was lost, no later one reveals the gap."""
         seq = -1
-        while seq != self._seq and not self._in_doubt.is_set():
+        while seq != self._seq and not self._should_attach.is_set():
             seq = self._seq
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._in_doubt.wait(), QUIET_SECONDS)
+                await asyncio.wait_for(self._should_attach.wait(), QUIET_SECONDS)
 
-    async def _doubt_after_changes(self) -> None:
-        with suppress(BridgeError):  # `follow` meets it too.
+    async def _attach_after_changes(self) -> None:
+        with suppress(BridgeError):  # `follow` raises the reason for stopping.
             async for _ in self._agent.changes():
-                self._in_doubt.set()
-        self._in_doubt.set()
+                self._should_attach.set()
+        self._should_attach.set()
 
-    async def _take(self, event: Message) -> None:
+    async def _on_event(self, event: Message) -> None:
         task, seq = event.payload["task"], event.payload["seq"]
         if event.source != self._desktop or self._task not in (None, task):
             return
@@ -207,9 +208,9 @@ class Phone:
             self._show(event.method, event.payload)
             if event.method in ENDINGS:
                 self._is_over = True
-                self._in_doubt.set()
+                self._should_attach.set()
         elif seq > self._seq and self._asked_after != self._seq:
-            self._in_doubt.set()  # A gap, and not one that we have asked about already.
+            self._should_attach.set()  # This is a gap that we have not asked about yet.
 
 
 # The command line.
@@ -220,8 +221,12 @@ async def run_desktop(arguments: argparse.Namespace) -> None:
     desktop = Desktop(agent)
     async with agent:
         print(f"Running as {printable(arguments.name)} ({agent.machine_id})", flush=True)
-        # It stays when the task is over, for a phone that comes late.
-        await asyncio.gather(desktop.run(arguments.command), agent.serve_forever())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(desktop.run(arguments.command))
+                await agent.serve_forever()  # A phone may attach after the task has ended.
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
 
 async def run_phone(arguments: argparse.Namespace) -> None:
@@ -239,17 +244,17 @@ async def run_phone(arguments: argparse.Namespace) -> None:
         except BrokenPipeError:
             os._exit(141)
 
-    async def obey(line: str) -> None:
+    async def send_line(line: str) -> None:
         try:
             await (phone.cancel() if line.strip() == "/cancel" else phone.type(line))
         except BridgeError as error:
             print(printable(str(error)), file=sys.stderr)
 
     def read_keyboard() -> None:
-        # Not `sys.stdin`, whose lock this thread would hold while Python exits.
+        # With `sys.stdin`, this thread would still hold its lock while Python exits.
         with open(0, errors="replace", closefd=False) as keyboard, suppress(Exception):
             for line in keyboard:
-                asyncio.run_coroutine_threadsafe(obey(line.rstrip("\n")), loop).result()
+                asyncio.run_coroutine_threadsafe(send_line(line.rstrip("\n")), loop).result()
 
     async with Agent("example-phone", device_name="phone", fail_fast=True) as agent:
         phone = Phone(agent, arguments.desktop, show)
