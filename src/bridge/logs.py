@@ -1,4 +1,4 @@
-"""Logging that never blocks the event loop and never shows what passed through the bridge."""
+"""Logging that never blocks the event loop and never shows a payload or a cookie."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ def audit(event: str, **facts: object) -> None:
 
 
 def log_crash(event: str, error: BaseException, **facts: object) -> None:
-    """Log an exception's type and path. Its text and locals may hold a payload or a cookie."""
+    """Log an exception's type and stack. Its text and locals may hold a payload or a cookie."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     frames = traceback.walk_tb(error.__traceback__)
@@ -40,7 +40,7 @@ def log_crash(event: str, error: BaseException, **facts: object) -> None:
 
 
 def log_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # A peer that breaks its link or its TLS is no news, and could fill the log.
+    # Network and TLS errors are left out, since any peer could fill the log with them.
     if not isinstance(error := context.get("exception"), OSError):
         log_crash("loop.error", error if isinstance(error, BaseException) else RuntimeError())
 
@@ -53,8 +53,8 @@ class Writer:
         self._thread = threading.Thread(target=self._write_lines, name="log", daemon=True)
         self._thread.start()
 
-    def put(self, line: str, urgent: bool) -> None:
-        if self._lines.qsize() < BACKLOG_RECORDS * (2 if urgent else 1):
+    def put(self, line: str, is_audit: bool) -> None:
+        if self._lines.qsize() < BACKLOG_RECORDS * (2 if is_audit else 1):
             self._lines.put(line)
         else:
             metrics.logs_dropped.value += 1
@@ -70,7 +70,7 @@ class Writer:
             lines = [self._lines.get()]
             lines += [self._lines.get() for _ in range(self._lines.qsize())]
             data = "".join(f"{line}\n" for line in lines if line).encode(errors="backslashreplace")
-            # Not `sys.stderr`: a blocked write would hold its lock, and with it the process's exit.
+            # A blocked write to `sys.stderr` would hold its lock, and the process could not exit.
             with suppress(OSError):
                 while data:
                     data = data[os.write(2, data) :]
@@ -86,9 +86,8 @@ class _LibraryRecords(logging.Handler):
         if record.exc_info and record.exc_info[1]:
             log_crash("library.error", record.exc_info[1], library=record.name)
         else:
-            log.warning(
-                "library.warning", library=record.name, at=f"{record.module}:{record.lineno}"
-            )
+            place = f"{record.module}:{record.lineno}"
+            log.warning("library.warning", library=record.name, at=place)
 
 
 def configure(level: str) -> Writer:
@@ -101,8 +100,8 @@ def configure(level: str) -> Writer:
     )
 
     def to_writer(logger: Any, method: str, record: EventDict) -> tuple[Any, ...]:
-        urgent = "security_audit" in record
-        return (render(logger, method, record), urgent), {}
+        is_audit = "security_audit" in record
+        return (render(logger, method, record), is_audit), {}
 
     structlog.configure(
         processors=[

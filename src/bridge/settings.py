@@ -12,6 +12,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": KIB, "mib": MIB, "gib": GIB}
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
 _WEB_SCHEMES = {"ws": "http", "wss": "https"}
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -56,10 +58,6 @@ def _size(text: str) -> int:
     return int(float(number) * _UNITS[text.lower().removeprefix(number)])
 
 
-def _switch(text: str) -> bool:
-    return ("0", "1", "false", "true", "no", "yes", "off", "on").index(text.lower()) % 2 == 1
-
-
 def _list_of(read: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
     return lambda text: tuple(read(item.strip()) for item in text.split(",") if item.strip())
 
@@ -86,7 +84,7 @@ SECONDS = Form(
     "SECONDS", "must be seconds, from 0.01 to 86400", float, lambda s: 0.01 <= s <= 86400
 )
 SIZE = Form("SIZE", "must be a size above zero, such as 65536 or 8MiB", _size, _positive)
-SWITCH = Form("on|off", "must be on or off", _switch)
+SWITCH = Form("on|off", "must be on or off", lambda text: _SWITCH[text.lower()])
 LEVEL = Form("LEVEL", f"must be one of {', '.join(LOG_LEVELS)}", str.lower, LOG_LEVELS.__contains__)
 PREFIX = Form("TEXT", "must be letters, digits and ._:-", str, re.compile(r"[\w.:-]+").fullmatch)
 POSTGRES_URL = _url("postgresql", "postgres")

@@ -8,6 +8,7 @@ import pytest
 from tests.support import raw
 from tests.support.deployment import PUBLIC_URL, User
 from tests.support.raw import RawClient
+from tests.support.servers import Redis
 from tests.support.wire import API, Endpoint, eventually, http, new_id, open_socket, rest, upgrade
 
 LISTED_ORIGINS = " file:// , tauri://localhost,HTTPS://App.Example.com:8443/"
@@ -160,6 +161,20 @@ async def test_unusual_requests_get_a_plain_answer(deployment, headers, expected
     client = await RawClient.dial(deployment.a)
     client.write(raw.upgrade_request(deployment.login().cookie, **headers))
     assert await client.status() == expected
+
+
+async def test_an_upgrade_that_is_refused_during_its_login_check_stays_refused(private, own):
+    sessions = own(Redis())
+    deployment = private(count=1, sessions=sessions)
+    user, client = deployment.login(), await RawClient.dial(deployment.a)
+    sessions.freeze()
+    client.write(raw.upgrade_request(user.cookie))
+    await asyncio.sleep(0.2)
+    client.write(raw.frame(b"too early"))
+    assert await client.status() == 400
+    sessions.thaw()
+    assert await status(deployment.a, user) == 101
+    assert deployment.a.metric("bridge_upgrades_total", status="101") == 1
 
 
 async def test_other_paths_serve_no_socket_and_this_one_nothing_else(deployment):

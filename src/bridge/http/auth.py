@@ -1,4 +1,4 @@
-"""Who may come in: the checks on transport, origin and login that upgrades and REST share."""
+"""The checks on TLS, origin and login that upgrades and REST share."""
 
 import asyncio
 import re
@@ -6,13 +6,17 @@ from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import Any, NamedTuple
+from typing import Any
 
 from bridge.actors.supervisor import Supervisor
+from bridge.http.cors import is_allowed
+from bridge.http.denied import Denied, unavailable
 from bridge.logs import audit
 from bridge.protocol.rules import SESSION_COOKIE, is_uuid
 from bridge.settings import canonical_origin
 from bridge.store.errors import StoreUnavailable
+
+Address = IPv4Address | IPv6Address | None  # None if it is unknown or malformed.
 
 AUDIT_WINDOW_SECONDS = 5.0
 AUDITS_PER_WINDOW = 10
@@ -21,35 +25,18 @@ AUDITS_PER_WINDOW = 10
 _with_port = re.compile(r"([\d.]+):\d+|\[(.+)\](?::\d+)?").fullmatch
 
 
-class Denied(Exception):
-    """An HTTP refusal. Its text never quotes the request."""
-
-    def __init__(
-        self, status: int, message: str, *, code: int = 0, retry_after: int | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code or status
-        self.headers = {} if retry_after is None else {"Retry-After": str(retry_after)}
-
-
-def unavailable(why: str = "the service is unavailable") -> Denied:
-    return Denied(503, why, retry_after=1)
-
-
-class Login(NamedTuple):
-    user: str
-    cookie: str
-
-
 @lru_cache(maxsize=1024)
-def _address(text: str) -> IPv4Address | IPv6Address | None:
+def _address(text: str) -> Address:
     if found := _with_port(text):
         text = found[1] or found[2]
     with suppress(ValueError):
         address = ip_address(text)
         return getattr(address, "ipv4_mapped", None) or address
     return None
+
+
+def _peer(scope: Any) -> Address:
+    return _address(scope["client"][0]) if scope["client"] else None
 
 
 def _header(scope: Any, name: bytes) -> list[str]:
@@ -60,87 +47,74 @@ def _items(scope: Any, name: bytes, separator: str = ",") -> list[str]:
     return [item.strip() for value in _header(scope, name) for item in value.split(separator)]
 
 
-class Gate:
+class AccessControl:
     def __init__(self, supervisor: Supervisor, own_urls: list[str]) -> None:
         self._supervisor = supervisor
         self._settings = supervisor.settings
         self._origins = {*supervisor.settings.allowed_origins, *map(canonical_origin, own_urls)}
         self._failures: Counter[str] = Counter()
 
-    async def admit(self, scope: Any, *, checks_origin: bool) -> Login:
-        """Raises `Denied`."""
+    async def log_in(self, scope: Any, *, checks_origin: bool) -> tuple[str, str]:
+        """Returns the user and the cookie. Raises `Denied` or `StoreUnavailable`."""
         self.require_secure(scope)
-        if checks_origin and not all(map(self._is_trusted, _header(scope, b"origin"))):
+        origins = _header(scope, b"origin") if checks_origin else []
+        if not all(is_allowed(origin, self._origins) for origin in origins if origin):
             raise self._failed(scope, "untrusted_origin", 403, "this Origin is not trusted")
-        self.require_serving()
-        cookie = _session_cookie(scope)
-        if not cookie:
-            raise self._failed(scope, "no_session", 401, "a login session is required")
-        try:
-            user = (await self._supervisor.stores.sessions.users([cookie]))[cookie]
-        except (StoreUnavailable, KeyError):
-            raise unavailable() from None
-        if user is None:
-            raise self._failed(scope, "invalid_session", 401, "the login session has ended")
-        return Login(user, cookie)
-
-    def require_serving(self) -> None:
         if not self._supervisor.is_serving:
             raise unavailable()
+        if not (cookie := _session_cookie(scope)):
+            raise self._failed(scope, "no_session", 401, "a login session is required")
+        if not (user := await self.user_of(cookie)):
+            raise self._failed(scope, "invalid_session", 401, "the login session has ended")
+        return user, cookie
+
+    async def user_of(self, cookie: str) -> str | None:
+        users = await self._supervisor.stores.sessions.users([cookie])
+        if cookie not in users:
+            raise StoreUnavailable("the login session cannot be read")
+        return users[cookie]
 
     def require_secure(self, scope: Any) -> None:
         if scope["scheme"] in ("https", "wss"):
             return
-        if self._is_proxy(scope["client"] and scope["client"][0]):
-            # The last value is the one that our proxy set; a client may have sent the others.
-            said = _items(scope, b"x-forwarded-proto")
-            if said and said[-1].lower() in ("https", "wss"):
-                return
+        # The last value is the one that our proxy set; a client may have sent the others.
+        scheme = ["", *_items(scope, b"x-forwarded-proto")][-1].lower()
+        if scheme in ("https", "wss") and self._is_proxy(_peer(scope)):
+            return
         client = self._client(scope)
         if not (self._settings.allow_insecure_loopback and client and client.is_loopback):
             raise self._failed(scope, "insecure_transport", 403, "TLS is required")
 
-    def _is_trusted(self, origin: str) -> bool:
-        with suppress(ValueError):
-            return not origin or canonical_origin(origin) in self._origins
-        return False
+    def _is_proxy(self, address: Address) -> bool:
+        return any(address and address in network for network in self._settings.trusted_proxies)
 
-    def _is_proxy(self, host: str | None) -> bool:
-        proxies = self._settings.trusted_proxies
-        address = _address(host) if host and proxies else None
-        return address is not None and any(address in network for network in proxies)
-
-    def _client(self, scope: Any) -> IPv4Address | IPv6Address | None:
+    def _client(self, scope: Any) -> Address:
         """The nearest address that is not one of our proxies."""
-        host = scope["client"][0] if scope["client"] else ""
-        if self._is_proxy(host):
-            for host in reversed(_items(scope, b"x-forwarded-for")):
-                if not self._is_proxy(host[:64]):
-                    break
-        return _address(host[:64])
+        address, earlier_hops = _peer(scope), _items(scope, b"x-forwarded-for")
+        while earlier_hops and self._is_proxy(address):
+            address = _address(earlier_hops.pop()[:64])
+        return address
 
     def _failed(self, scope: Any, reason: str, status: int, message: str) -> Denied:
         if not self._failures:
             asyncio.get_running_loop().call_later(AUDIT_WINDOW_SECONDS, self.summarise_failures)
         self._failures[reason] += 1
         if self._failures[reason] <= AUDITS_PER_WINDOW:
-            # Without a zone, which is free text.
+            # An IPv6 address's zone is left out, because a client can write anything there.
             client = str(self._client(scope) or "unknown").partition("%")[0]
             audit("endpoint.authentication_failed", reason=reason, client=client, count=1)
         return Denied(status, message)
 
     def summarise_failures(self) -> None:
-        """One record for all that this window did not log singly."""
+        """Write one record for each reason, with the failures that were not logged singly."""
         for reason, count in self._failures.items():
-            if count > AUDITS_PER_WINDOW:
-                audit(
-                    "endpoint.authentication_failed", reason=reason, count=count - AUDITS_PER_WINDOW
-                )
+            if (unlogged := count - AUDITS_PER_WINDOW) > 0:
+                audit("endpoint.authentication_failed", reason=reason, count=unlogged)
         self._failures.clear()
 
 
 def _session_cookie(scope: Any) -> str | None:
-    # Not Litestar's parser, which decodes values and prefers the last; MonkeyCode takes the first.
+    # MonkeyCode takes the first value as it is. Litestar's parser would decode the last one.
     for pair in _items(scope, b"cookie", ";"):
         name, _, value = pair.partition("=")
         if name.strip() == SESSION_COOKIE:

@@ -1,4 +1,4 @@
-"""HEAD wherever GET works, and a true `Allow` header. Litestar gives neither by itself."""
+"""Builds a Litestar app that answers HEAD wherever GET works, and sends a true `Allow` header."""
 
 from typing import Any
 
@@ -10,7 +10,11 @@ from litestar.utils import normalize_path
 ALL_METHODS: tuple[Method, ...] = ("GET", "HEAD", "OPTIONS", "PATCH", "POST")
 
 
-def with_head_and_allow(app: Litestar) -> ASGIApp:
+def build_app(handlers: list[Any], **options: Any) -> ASGIApp:
+    # By default Litestar replaces our log handlers, and LITESTAR_DEBUG turns debug pages on.
+    options |= {"logging_config": None, "debug": False, "pdb_on_exception": False}
+    app = Litestar(handlers, openapi_config=None, **options)
+
     async def serve(scope: Any, receive: Any, send: Any) -> None:
         method, path = scope.get("method"), scope["path"]
 

@@ -1,28 +1,27 @@
 """The OpenAPI document of the management API.
 
-It is written out, because Litestar's generator adds responses that are never sent and names schemas
-after Python types. `tests/http/test_openapi.py` compares it with real responses.
+It is written by hand, because Litestar's generator adds responses that are never sent and names
+schemas after Python types. `tests/http/test_openapi.py` compares it with real responses.
 """
 
 from typing import Any
 
+from bridge.http.denied import BODY_CODES
 from bridge.http.rest import BODY_BYTES
 from bridge.http.transport.listener import PART_BYTES
 from bridge.protocol import rules
-from bridge.protocol.rest import CODE_ENDPOINT_LIMIT, CODE_NOT_FOUND
 
 Json = dict[str, Any]
 
-# For each HTTP status, the `code` in its body and its cause.
-_FAILURES = {
-    400: (400, "The body is not UTF-8 JSON with a valid `alias`. `message` names the cause."),
-    401: (401, "There is no valid login session."),
-    403: (403, "The connection is not secure, or a change came from an untrusted `Origin`."),
-    404: (CODE_NOT_FOUND, "The endpoint is unknown or another user's."),
-    409: (CODE_ENDPOINT_LIMIT, "The endpoint limit is reached."),
-    413: (413, f"The body exceeds {BODY_BYTES} bytes."),
-    431: (431, f"The request's headers exceed {PART_BYTES} bytes."),
-    503: (503, "A store is unusable, or the instance is stopping. A change may still be made."),
+_CAUSES = {
+    400: "The body is not UTF-8 JSON with a valid `alias`. `message` names the cause.",
+    401: "There is no valid login session.",
+    403: "The connection is not secure, or a change came from an untrusted `Origin`.",
+    404: "The endpoint is unknown or another user's.",
+    409: "The endpoint limit is reached.",
+    413: f"The body exceeds {BODY_BYTES} bytes.",
+    431: f"The request's headers exceed {PART_BYTES} bytes.",
+    503: "A store is unusable, or the instance is stopping. A change may still be made.",
 }
 
 
@@ -90,9 +89,9 @@ _SCHEMAS = {
     "RevokeResponse": _success(_ref("RevokedEndpoint")),
     "ErrorCode": {
         "type": "integer",
-        "enum": sorted(code for code, _ in _FAILURES.values()),
-        "description": f"The HTTP status, but {CODE_NOT_FOUND} for 404 "
-        f"and {CODE_ENDPOINT_LIMIT} for 409.",
+        "enum": sorted(BODY_CODES.get(status, status) for status in _CAUSES),
+        "description": f"The HTTP status, but {BODY_CODES[404]} for 404 "
+        f"and {BODY_CODES[409]} for 409.",
     },
     "ErrorResponse": _object(
         code=_ref("ErrorCode"),
@@ -114,8 +113,7 @@ _RETRY_AFTER = {"description": "Seconds to wait.", "required": True, "schema": {
 def _operation(name: str, summary: str, success: str, *failures: int) -> Json:
     responses = {"200": {"description": "Success.", "content": _content(success)}}
     for status in sorted((401, 403, 431, 503, *failures)):
-        code, cause = _FAILURES[status]
-        description = f"{cause} `code` is {code}."
+        description = f"{_CAUSES[status]} `code` is {BODY_CODES.get(status, status)}."
         responses[str(status)] = {"description": description, "content": _content("ErrorResponse")}
     responses["503"]["headers"] = {"Retry-After": _RETRY_AFTER}
     return {"operationId": name, "summary": summary, "responses": responses}

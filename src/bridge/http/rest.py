@@ -1,7 +1,4 @@
-"""The management API. Each handler asks the user's `DirectoryActor`.
-
-`openapi.py` describes these calls.
-"""
+"""The management API. `openapi.py` describes it, and the user's `DirectoryActor` does the work."""
 
 import json
 from typing import Annotated, Any, TypeVar
@@ -11,13 +8,12 @@ from litestar.params import PathParameter
 from msgspec.structs import asdict
 
 from bridge.actors import messages
-from bridge.actors.directory import rules as roster
-from bridge.actors.runtime import Ask, NoAnswer
-from bridge.http.auth import Denied, unavailable
+from bridge.actors.directory.rules import EndpointLimitReached, UnknownEndpoint
+from bridge.actors.runtime import Ask
+from bridge.http.denied import Denied
 from bridge.protocol import rest, rules
 from bridge.protocol.alias import BadAlias, clean_alias
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
-from bridge.store.errors import StoreUnavailable
 
 R = TypeVar("R")
 AnyRequest = Request[Any, Any, Any]
@@ -25,6 +21,7 @@ MachineId = Annotated[str, PathParameter()]
 
 ASK_SECONDS = 8.0
 BODY_BYTES = 16 * 1024
+_NOT_FOUND = "no such endpoint"
 
 
 @get("/")
@@ -62,30 +59,24 @@ router = Router(rules.API_PATH, route_handlers=[list_all, show, rename, revoke, 
 
 
 async def _user(request: AnyRequest) -> str:
-    changes = request.method != "GET"
-    return str((await request.app.state.gate.admit(request.scope, checks_origin=changes)).user)
+    is_change = request.method != "GET"
+    user, _ = await request.app.state.access.log_in(request.scope, checks_origin=is_change)
+    return str(user)
 
 
 async def _ask(request: AnyRequest, user: str, question: Ask[R]) -> R:
+    directory: messages.Directory = request.app.state.supervisor.directory_of(user)
     try:
-        answer: R = await request.app.state.supervisor.directory_of(user).ask(question, ASK_SECONDS)
-    except roster.UnknownEndpoint:
-        raise _not_found() from None
-    except roster.EndpointLimitReached:
-        message = "the endpoint limit is reached; revoke one first"
-        raise Denied(409, message, code=rest.CODE_ENDPOINT_LIMIT) from None
-    except (StoreUnavailable, NoAnswer):
-        raise unavailable() from None
-    return answer
-
-
-def _not_found() -> Denied:
-    return Denied(404, "no such endpoint", code=rest.CODE_NOT_FOUND)
+        return await directory.ask(question, ASK_SECONDS)
+    except UnknownEndpoint:
+        raise Denied(404, _NOT_FOUND) from None
+    except EndpointLimitReached:
+        raise Denied(409, "the endpoint limit is reached; revoke one first") from None
 
 
 def _machine(machine_id: str) -> str:
     if not rules.is_uuid(machine_id):
-        raise _not_found()
+        raise Denied(404, _NOT_FOUND)
     return machine_id.lower()
 
 
@@ -105,8 +96,8 @@ async def _read_json(request: AnyRequest) -> object:
     if not text.strip():
         raise Denied(400, "the body is empty")
     try:
-        # Not msgspec, which would call a lone surrogate in the alias a syntax error.
-        # Numbers are never used, and `int` would refuse a very long one.
+        # msgspec would report a lone surrogate in the alias as a syntax error, so `json` is used.
+        # Numbers are read as floats, since `int` would refuse a very long one.
         return json.loads(text, parse_int=float)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"

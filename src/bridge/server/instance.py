@@ -7,8 +7,7 @@ from functools import partial
 
 from bridge.actors.supervisor import Supervisor
 from bridge.http.app import VERSION, create_app
-from bridge.http.auth import Gate
-from bridge.http.cors import Cors
+from bridge.http.auth import AccessControl
 from bridge.http.ops.app import create_ops_app
 from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener
@@ -39,15 +38,14 @@ class Instance:
     async def running(self, stores: Stores) -> AsyncIterator[None]:
         settings = self._settings
         supervisor = Supervisor(settings, stores)
-        port = self._main.getsockname()[1]
-        own_urls = [self.url, f"http://localhost:{port}"]
-        gate = Gate(supervisor, [settings.public_url] if settings.public_url else own_urls)
-        sockets, cors = HttpSockets(), Cors(settings.allowed_origins)
-        main = Listener(create_app(supervisor, gate), supervisor.connections, sockets, cors)
-        ops = Listener(create_ops_app(supervisor, self._tls), supervisor.connections, sockets)
+        urls = [self.url, f"http://localhost:{self._main.getsockname()[1]}"]
+        access = AccessControl(supervisor, [settings.public_url] if settings.public_url else urls)
+        sockets = HttpSockets(supervisor.connections)
+        main = Listener(create_app(supervisor, access), sockets, settings.allowed_origins)
+        ops = Listener(create_ops_app(supervisor, self._tls), sockets)
         try:
             if self._tls:
-                on_hangup(self._tls.request_reload)
+                on_hangup(self._tls.reload_requested.set)
                 supervisor.supervise("tls_reload", self._tls.watch)
             await supervisor.subscription.was_ready.wait()
             for bound, name in (self._main, "port"), (self._ops, "ops_port"):
@@ -58,7 +56,7 @@ class Instance:
             supervisor.supervise("main_port", partial(main.serve, self._main, self._tls))
             supervisor.supervise("ops_port", partial(ops.serve, self._ops))
             shorten_pauses()
-            supervisor.supervise("memory_release", partial(release_memory, main.count_sockets))
+            supervisor.supervise("memory_release", partial(release_memory, sockets))
             log.info("bridge.started", url=self.url, ops_url=self.ops_url, version=VERSION)
             if not (self._tls or settings.trusted_proxies or settings.allow_insecure_loopback):
                 advice = "set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES"
@@ -70,4 +68,4 @@ class Instance:
             self._main.close()
             self._ops.close()
             sockets.drop_beyond(0)
-            gate.summarise_failures()
+            access.summarise_failures()

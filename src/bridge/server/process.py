@@ -10,14 +10,12 @@ from typing import Any
 import uvloop
 
 from bridge import logs
-from bridge.http.transport.listener import file_limit
+from bridge.http.transport.http_sockets import file_limit
 from bridge.settings import Settings
 
 
 def run_until_signalled(settings: Settings, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Run `main` on uvloop. The first SIGTERM or SIGINT cancels it, as does a SIGHUP that
-    would otherwise kill the process.
-    """
+    """Run `main` on uvloop until SIGTERM, SIGINT, or a SIGHUP that is not ignored or handled."""
     stop_signals = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         stop_signals.append(signal.SIGHUP)
@@ -35,7 +33,7 @@ def run_until_signalled(settings: Settings, main: Callable[[], Coroutine[Any, An
 
 
 def raise_file_limit() -> int:
-    """Take what the hard limit allows. macOS calls it unlimited and refuses anything that high."""
+    """Raise it to the hard limit. macOS reports that as unlimited, but refuses high values."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in hard, 1 << 20, 10_240:
         with suppress(ValueError, OSError):
@@ -51,6 +49,6 @@ def connections_allowed(files: int) -> int:
 
 
 def on_hangup(callback: Callable[[], None]) -> None:
-    """Not the loop's own handler: closing the loop would make SIGHUP fatal again."""
+    """The loop's `add_signal_handler` would make SIGHUP fatal again when the loop closes."""
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGHUP, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(callback))

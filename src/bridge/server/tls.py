@@ -13,14 +13,13 @@ from bridge.settings import BadSetting, Settings
 
 POLL_SECONDS = 1.0
 
+_FILES = "tls_cert", "tls_key"
 _PAIR_RULE = "must be a PEM certificate, and BRIDGE_TLS_KEY its unencrypted key"
 
 
-def load_tls(settings: Settings) -> ssl.SSLContext | None:
+def load_tls(settings: Settings) -> ssl.SSLContext:
     """Raises `BadSetting`."""
-    if not settings.tls_cert:
-        return None
-    for name in "tls_cert", "tls_key":
+    for name in _FILES:
         _read(settings, name)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
@@ -45,13 +44,10 @@ class ServedCertificate:
     def __init__(self, settings: Settings) -> None:
         """Raises `BadSetting`."""
         self._settings = settings
-        self._reload_requested = asyncio.Event()
+        self.reload_requested = asyncio.Event()
         self._served_files = self._read_files()
-        self._last_failure: tuple[list[bytes | None], str] | None = None
+        self._last_failure: tuple[list[bytes], str] | None = None
         self.context, self.expires_at = self._load()
-
-    def request_reload(self) -> None:
-        self._reload_requested.set()
 
     async def watch(self) -> None:
         """Reload on request, and whenever the files have changed. Runs until cancelled."""
@@ -59,18 +55,18 @@ class ServedCertificate:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
-                    await self._reload_requested.wait()
-            is_requested = self._reload_requested.is_set()
-            self._reload_requested.clear()
+                    await self.reload_requested.wait()
+            is_requested = self.reload_requested.is_set()
+            self.reload_requested.clear()
             # Contents are compared, since a swapped symlink or a copy may keep the old file times.
             earlier_files, files = files, await asyncio.to_thread(self._read_files)
-            # Files that are still changing are left alone: half of a chain can look complete.
+            # The files must be the same twice in a row, since half of a chain can look complete.
             if is_requested or files == earlier_files != self._served_files:
                 await self._reload(files)
             elif files == self._served_files:
                 self._last_failure = None
 
-    async def _reload(self, files: list[bytes | None]) -> None:
+    async def _reload(self, files: list[bytes]) -> None:
         try:
             self.context, self.expires_at = await asyncio.to_thread(self._load)
         except BadSetting as error:
@@ -81,17 +77,14 @@ class ServedCertificate:
             self._served_files, self._last_failure = files, None
             log.info("tls.reloaded", expires_at=self.expires_at.isoformat())
 
-    def _load(self) -> tuple[ssl.SSLContext | None, datetime]:
+    def _load(self) -> tuple[ssl.SSLContext, datetime]:
         return load_tls(self._settings), validity(self._settings)[1]
 
-    def _read_files(self) -> list[bytes | None]:
-        return [_contents(self._settings.tls_cert), _contents(self._settings.tls_key)]
-
-
-def _contents(path: str) -> bytes | None:
-    with suppress(OSError):
-        return Path(path).read_bytes()
-    return None
+    def _read_files(self) -> list[bytes]:
+        try:
+            return [_read(self._settings, name) for name in _FILES]
+        except BadSetting:
+            return []
 
 
 def _read(settings: Settings, name: str) -> bytes:

@@ -5,6 +5,7 @@ import sys
 
 import uvloop
 
+from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener
 from bridge.protocol.codes import CloseCode
 from tests.support import raw
@@ -32,11 +33,11 @@ class Echo:
 
 
 async def app(scope, _receive, _send):
-    Echo(scope["extensions"]["bridge.upgrade"].accept())
+    Echo(scope["extensions"]["bridge.connection"].accept_upgrade())
 
 
 async def main(port):
-    await Listener(app, set()).serve(socket.create_server(("127.0.0.1", port)))
+    await Listener(app, HttpSockets(())).serve(socket.create_server(("127.0.0.1", port)))
 
 
 if __name__ == "__main__":

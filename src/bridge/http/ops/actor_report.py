@@ -1,7 +1,7 @@
-"""Looking into every mailbox without holding up the messages in them.
+"""The report behind `/actors`: the mailboxes of single actors.
 
-Nothing here is kept up to date as messages pass: whoever asks pays for the walk, which gives the
-event loop back after each slice. So a report is a sweep over some milliseconds, not one instant.
+It is computed on request, so routing pays nothing for it. The event loop runs between slices of
+actors, which means that the figures are spread over some milliseconds.
 """
 
 import asyncio
@@ -11,15 +11,13 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from itertools import islice
 from operator import attrgetter
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec import Struct
 
+from bridge.actors.runtime import Actor
+from bridge.actors.supervisor import Supervisor
 from bridge.metrics import ACTOR_KINDS
-
-if TYPE_CHECKING:
-    from bridge.actors.runtime import Actor, Kind
-    from bridge.actors.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -82,17 +80,6 @@ class Query(Struct, frozen=True):
         return attrgetter(self.sort, "depth", "refused", "high_water", "processed")
 
 
-class Totals(Struct):
-    """The mailboxes of one kind."""
-
-    actors: int
-    messages: int = 0
-    bytes: int = 0
-    deepest_messages: int = 0
-    deepest_bytes: int = 0
-    oldest_age: float = 0.0
-
-
 async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
     remaining = iter(items)
     while part := list(islice(remaining, SLICE)):
@@ -100,38 +87,20 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
         await asyncio.sleep(0)
 
 
-async def add_up(kind: "Kind") -> Totals:
-    totals = Totals(len(kind.live))
-    async for actors in in_slices(list(kind.live)):
-        for actor in actors:
-            if backlog := actor.backlog():
-                totals.messages += backlog.messages
-                totals.bytes += backlog.bytes
-                totals.deepest_messages = max(totals.deepest_messages, backlog.messages)
-                totals.deepest_bytes = max(totals.deepest_bytes, backlog.bytes)
-                totals.oldest_age = max(totals.oldest_age, monotonic() - backlog.since)
-    return totals
-
-
-async def survey(supervisor: "Supervisor", query: Query) -> Report:
-    leaders: list[Row] = []
+async def build_report(supervisor: Supervisor, query: Query) -> Report:
+    first_rows: list[Row] = []
     matched = 0
     for kind in [query.kind] if query.kind else ACTOR_KINDS:
         async for actors in in_slices(list(supervisor.scheduler.kinds[kind].live)):
             rows = [_row(actor) for actor in actors if actor.user.startswith(query.user)]
             matched += len(rows)
-            leaders = heapq.nlargest(query.limit, leaders + rows, key=query.rank)
-    state = (
-        "draining"
-        if supervisor.is_draining
-        else "serving"
-        if supervisor.is_subscribed
-        else "unsubscribed"
-    )
-    return Report(state, len(supervisor.connections), matched, leaders)
+            first_rows = heapq.nlargest(query.limit, first_rows + rows, key=query.rank)
+    state = "serving" if supervisor.is_subscribed else "unsubscribed"
+    state = "draining" if supervisor.is_draining else state
+    return Report(state, len(supervisor.connections), matched, first_rows)
 
 
-def _row(actor: "Actor[Any]") -> Row:
+def _row(actor: Actor[Any]) -> Row:
     depth, size, since = actor.backlog() or (0, 0, 0.0)
     return Row(
         kind=actor.KIND,

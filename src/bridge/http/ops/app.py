@@ -9,14 +9,14 @@ from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
-from litestar import Litestar, MediaType, Request, Response, get
+from litestar import MediaType, Request, Response, get
 from litestar.datastructures import State
-from litestar.exceptions import HTTPException, PermissionDeniedException, ValidationException
+from litestar.exceptions import HTTPException, PermissionDeniedException
 from litestar.types import ASGIApp
 
 from bridge.actors.supervisor import Supervisor
-from bridge.http.methods import with_head_and_allow
-from bridge.http.ops.actor_report import BadQuery, Query, Report, survey
+from bridge.http.methods import build_app
+from bridge.http.ops.actor_report import BadQuery, Query, Report, build_report
 from bridge.http.ops.prometheus import scrape
 from bridge.http.transport.listener import Certificate
 from bridge.logs import log_crash
@@ -24,13 +24,13 @@ from bridge.logs import log_crash
 _PAGE = (files("bridge.http.ops") / "page.html").read_text(encoding="utf-8")
 
 
-def _inline(tag: str) -> str:
+def _hash_of(tag: str) -> str:
     (source,) = re.findall(f"<{tag}>(.*)</{tag}>", _PAGE, re.DOTALL)
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
 _POLICY = (
-    f"default-src 'none'; script-src {_inline('script')}; style-src {_inline('style')}; "
+    f"default-src 'none'; script-src {_hash_of('script')}; style-src {_hash_of('style')}; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
 
@@ -47,14 +47,10 @@ async def metrics(request: Request[Any, Any, Any]) -> bytes:
 
 @get("/actors")
 async def actors(request: Request[Any, Any, Any]) -> Report:
-    try:
-        query = Query.from_text(request.query_params)
-    except BadQuery as error:
-        raise ValidationException(str(error)) from None
-    return await survey(request.app.state.supervisor, query)
+    return await build_report(request.app.state.supervisor, Query.from_text(request.query_params))
 
 
-async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
+async def _refuse_dns_rebinding(request: Request[Any, Any, Any]) -> None:
     """Any web page can point a name of its own at loopback. It cannot forge the Host header."""
     server = request.scope["server"]
     if server and not ip_address(server[0].removeprefix("::ffff:")).is_loopback:
@@ -71,6 +67,8 @@ async def _refuse_rebound_names(request: Request[Any, Any, Any]) -> None:
 
 
 def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Response[dict[str, str]]:
+    if isinstance(error, BadQuery):
+        return Response({"error": str(error)}, status_code=400)
     if isinstance(error, HTTPException):
         return Response({"error": error.detail}, status_code=error.status_code)
     log_crash("request.crashed", error)
@@ -78,15 +76,10 @@ def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Respo
 
 
 def create_ops_app(supervisor: Supervisor, tls: Certificate | None) -> ASGIApp:
-    app = Litestar(
+    return build_app(
         [page, metrics, actors],
         state=State({"supervisor": supervisor, "tls": tls}),
-        before_request=_refuse_rebound_names,
+        before_request=_refuse_dns_rebinding,
         exception_handlers={Exception: _answer_failure},
         response_headers={"X-Content-Type-Options": "nosniff"},
-        openapi_config=None,
-        logging_config=None,
-        debug=False,
-        pdb_on_exception=False,
     )
-    return with_head_and_allow(app)

@@ -5,7 +5,7 @@ import os
 import platform
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -24,19 +24,22 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from bridge import metrics
+from bridge.actors.runtime import Kind
 from bridge.actors.supervisor import Supervisor
 from bridge.http.app import VERSION
-from bridge.http.ops.actor_report import Totals, add_up, in_slices
-from bridge.http.transport.listener import Certificate, file_limit
+from bridge.http.ops.actor_report import in_slices
+from bridge.http.transport.http_sockets import file_limit
+from bridge.http.transport.listener import Certificate
 
 _STARTED_AT = time.time()
-_BY_KIND = {
-    "actors": ("actors", "Live actors."),
-    "messages": ("mailbox_messages", "Messages in all mailboxes, send queues included."),
-    "bytes": ("mailbox_bytes", "Bytes in all mailboxes, send queues included."),
-    "deepest_messages": ("mailbox_deepest_messages", "Messages in the mailbox that has most."),
-    "deepest_bytes": ("mailbox_deepest_bytes", "Bytes in the mailbox that has most."),
-    "oldest_age": ("mailbox_oldest_age_seconds", "Age of the oldest message that waits."),
+# In the order of the figures in `_mailboxes`.
+_MAILBOX_GAUGES = {
+    "actors": "Live actors.",
+    "mailbox_messages": "Messages in all mailboxes, send queues included.",
+    "mailbox_bytes": "Bytes in all mailboxes, send queues included.",
+    "mailbox_deepest_messages": "Messages in the mailbox that has most.",
+    "mailbox_deepest_bytes": "Bytes in the mailbox that has most.",
+    "mailbox_oldest_age_seconds": "Age of the oldest message that waits.",
 }
 
 
@@ -49,11 +52,10 @@ class _Collected(Collector):
 
 
 async def scrape(supervisor: Supervisor, tls: Certificate | None) -> bytes:
-    totals = {name: await add_up(kind) for name, kind in supervisor.scheduler.kinds.items()}
-    gauges = [*_mailboxes(totals), *_instance(supervisor), *_process(await _count_open_files())]
-    gauges.append(_certificate_expiry(tls))
+    gauges = await _mailboxes(supervisor.scheduler.kinds.values())
+    gauges += [*_instance(supervisor, tls), *_process(await _count_open_files())]
     text = generate_latest(_Collected(gauges))
-    await asyncio.sleep(0)
+    await asyncio.sleep(0)  # Formatting takes milliseconds, so messages are routed halfway.
     return text + generate_latest(_Collected([_counted(family) for family in metrics.FAMILIES]))
 
 
@@ -71,42 +73,43 @@ def _counted(family: metrics.Family[Any]) -> Metric:
     return histograms
 
 
-def _mailboxes(totals: dict[str, Totals]) -> Iterator[Metric]:
-    for field, (name, meaning) in _BY_KIND.items():
-        gauges = GaugeMetricFamily(f"bridge_{name}", meaning, labels=["kind"])
-        for kind, figures in totals.items():
-            gauges.add_metric([kind], getattr(figures, field))
-        yield gauges
+async def _mailboxes(kinds: Iterable[Kind]) -> list[Metric]:
+    gauges = [
+        GaugeMetricFamily(f"bridge_{name}", meaning, labels=["kind"])
+        for name, meaning in _MAILBOX_GAUGES.items()
+    ]
+    for kind in kinds:
+        actors, backlogs = list(kind.live), []
+        async for part in in_slices(actors):
+            backlogs += [backlog for actor in part if (backlog := actor.backlog())]
+        now = time.monotonic()
+        depths, sizes, since = zip((0, 0, now), *backlogs, strict=True)
+        figures = len(actors), sum(depths), sum(sizes), max(depths), max(sizes), now - min(since)
+        for gauge, figure in zip(gauges, figures, strict=True):
+            gauge.add_metric([kind.name], figure)
+    return [*gauges]
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"bridge_{name}", meaning, value)
 
 
-def _instance(supervisor: Supervisor) -> Iterator[Metric]:
-    budget = supervisor.settings.instance_queue_bytes
+def _instance(supervisor: Supervisor, tls: Certificate | None) -> Iterator[Metric]:
+    settings, is_up = supervisor.settings, supervisor.is_subscribed
+    budget, free = settings.instance_queue_bytes, supervisor.queue_budget.free
     yield _gauge("connections", "Open WebSockets.", len(supervisor.connections))
-    yield _gauge(
-        "connections_limit", "Most WebSockets allowed.", supervisor.settings.max_connections
-    )
-    yield _gauge(
-        "send_queue_bytes", "Bytes in all send queues.", budget - supervisor.queue_budget.free
-    )
+    yield _gauge("connections_limit", "Most WebSockets allowed.", settings.max_connections)
+    yield _gauge("send_queue_bytes", "Bytes in all send queues.", budget - free)
     yield _gauge("send_queue_limit_bytes", "Most bytes allowed in all send queues.", budget)
-    yield _gauge(
-        "subscription_up", "1 while probes return through Redis.", supervisor.is_subscribed
-    )
+    yield _gauge("subscription_up", "1 while probes return through Redis.", is_up)
     yield _gauge("draining", "1 while the instance shuts down.", supervisor.is_draining)
-    build = {"version": VERSION, "python": platform.python_version()}
-    yield InfoMetricFamily("bridge_build", "Versions of the bridge and of Python.", build)
-
-
-def _certificate_expiry(tls: Certificate | None) -> Metric:
-    return _gauge(
+    yield _gauge(
         "tls_certificate_expiry_timestamp_seconds",
         "When the served certificate expires, Unix time; 0 without TLS.",
         tls.expires_at.timestamp() if tls else 0,
     )
+    build = {"version": VERSION, "python": platform.python_version()}
+    yield InfoMetricFamily("bridge_build", "Versions of the bridge and of Python.", build)
 
 
 def _process(open_files: int) -> Iterator[Metric]:
@@ -121,6 +124,6 @@ def _process(open_files: int) -> Iterator[Metric]:
 
 
 async def _count_open_files() -> int:
-    # prometheus_client's own process collector lists them all at once, and there is one per socket.
+    # prometheus_client's collector would block the event loop while it lists a file per socket.
     with os.scandir("/dev/fd") as files:
         return sum([len(part) async for part in in_slices(files)])

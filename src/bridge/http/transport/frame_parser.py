@@ -1,16 +1,17 @@
 """picows as an I/O-free frame parser. The only module that uses its private `WSProtocol`.
 
-A parser's buffer never shrinks, so sockets share parsers: one keeps a parser only while it is in
-the middle of a frame. An idle connection therefore holds no buffer, whatever it once sent.
+A parser's buffer never shrinks, so sockets share parsers. A socket keeps one only while it is in
+the middle of a frame, and an idle connection holds no buffer, whatever it once sent.
 """
 
 import logging
+from collections import deque
 from typing import Any
 
 import picows
-from msgspec import Struct
 from picows import WSAutoPingStrategy, WSFrame, WSListener, WSMsgType, WSTransport
 
+from bridge.http.transport.frame_rules import CLOSE, FINAL, Frame
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.rules import MAX_FRAME_BYTES
 
@@ -21,44 +22,35 @@ _HANDSHAKE = (
     b"GET / HTTP/1.1\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
     b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
 )
-_CLOSE_HEADER = 0x88
 
 _silent = logging.Logger("picows", logging.CRITICAL + 1)
 
 
-class Frame(Struct, gc=False):
-    """Any frame other than a whole text message."""
-
-    opcode: Any  # An integer enumeration.
-    is_final: int
-    has_reserved_bits: int
-    payload: bytes
-
-
 class _Sink(WSListener):
-    """Stands in for picows's listener, transport and socket."""
+    """Collects the frames. To picows it is the listener, the transport and the socket."""
 
-    __slots__ = ("frames", "is_plain", "last", "is_between_frames", "violation")
+    __slots__ = ("frames", "has_only_texts", "last", "is_between_frames", "violation")
 
     def __init__(self) -> None:
         self.frames: list[Any] = []
-        self.is_plain = True
+        self.has_only_texts = True
         self.last: WSFrame | None = None
         self.is_between_frames = True
         self.violation: CloseCode | None = None
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
-        opcode, reserved = frame.msg_type, frame.rsv1 or frame.rsv2 or frame.rsv3
+        opcode: Any = frame.msg_type  # It is an integer, which picows's type hints do not say.
+        reserved = frame.rsv1 or frame.rsv2 or frame.rsv3
         if opcode is _TEXT and frame.fin and not reserved:
             self.frames.append(frame.get_payload_as_bytes())
         else:
             self.frames.append(Frame(opcode, frame.fin, reserved, frame.get_payload_as_bytes()))
-            self.is_plain = False
+            self.has_only_texts = False
         self.last = frame
 
     def write(self, data: bytes) -> None:
         # Apart from its answer to our handshake, picows only ever writes a close, for a violation.
-        if data[0] == _CLOSE_HEADER:
+        if data[0] == FINAL | CLOSE:
             self.violation = CloseCode(int.from_bytes(data[2:4]))
 
     def get_extra_info(self, name: str) -> "_Sink":
@@ -102,7 +94,7 @@ class FrameParser:
     def parse(self, count: int) -> list[Any]:
         """The frames that `count` more bytes complete: `bytes` for whole texts, else `Frame`."""
         sink = self.sink
-        sink.is_plain, sink.last = True, None
+        sink.has_only_texts, sink.last = True, None
         self._feed(count)
         sink.is_between_frames = sink.last is not None and not sink.last.tail_size
         frames, sink.frames = sink.frames, []
@@ -112,15 +104,9 @@ class FrameParser:
 class ParserPool:
     """`free` is always between frames, so any socket may read into it."""
 
-    __slots__ = ("free", "_spares")
-
     def __init__(self) -> None:
         self.free = FrameParser()
-        self._spares: list[FrameParser] = []
+        self.spares: deque[FrameParser] = deque(maxlen=_SPARE_PARSERS)
 
-    def take_free(self) -> None:
-        self.free = self._spares.pop() if self._spares else FrameParser()
-
-    def give_back(self, parser: FrameParser) -> None:
-        if len(self._spares) < _SPARE_PARSERS:
-            self._spares.append(parser)
+    def replace_free(self) -> None:
+        self.free = self.spares.pop() if self.spares else FrameParser()

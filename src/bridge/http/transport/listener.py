@@ -1,16 +1,16 @@
 """A listening port: uvicorn's HTTP protocol, with limits on slow and oversized requests.
 
-An upgrade request runs through the app like any other. The handler finds an `Upgrade` in its
-scope, and that takes the transport away from ASGI.
+An upgrade request runs through the app like any other. The handler finds the `HttpConnection` in
+its scope and answers through that, which takes the transport away from ASGI.
 """
 
 import asyncio
 import base64
 import hashlib
 import re
-import resource
 import socket
 import ssl
+from collections.abc import Collection
 from datetime import datetime
 from email.utils import formatdate
 from http import HTTPStatus
@@ -22,7 +22,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from bridge.http.cors import Cors
+from bridge.http.cors import cors_headers
 from bridge.http.transport.frame_parser import ParserPool
 from bridge.http.transport.http_sockets import IDLE_SECONDS, HttpSockets
 from bridge.http.transport.websocket import WebSocket
@@ -30,28 +30,23 @@ from bridge.protocol.frames import encode
 from bridge.protocol.rest import Body
 from bridge.settings import KIB
 
-PART_BYTES = 32 * KIB  # For a request's head, and again for its body.
+PART_BYTES = 32 * KIB  # The limit on a request's head, and also on its body.
 PIPELINED_REQUESTS = 64
-# Sockets that are accepted together go through each step together, and share their store calls.
-# The rest of a storm waits in the kernel, so that those who are connected still get their turn.
+# Sockets that are accepted together share their store calls. Any others wait in the kernel for
+# the next turn of the event loop, so that a reconnect storm does not hold up open connections.
 ACCEPTS_PER_TURN = 32
 
 _ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _SCHEME_AND_HOST = re.compile(rb"\A(?:http|ws)s?://[^/?]*/?", re.IGNORECASE)
-_NOBODY = asyncio.Protocol()
-_RESERVED_FILES = 64
+_NO_PROTOCOL = asyncio.Protocol()
 _SLICE_BYTES = 4 * KIB
 
 
 class Certificate(Protocol):
     """The certificate to serve. Both fields change when it is renewed."""
 
-    context: ssl.SSLContext | None
+    context: ssl.SSLContext
     expires_at: datetime
-
-
-def file_limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _response(status: int, headers: dict[str, str], body: bytes = b"") -> bytes:
@@ -59,40 +54,9 @@ def _response(status: int, headers: dict[str, str], body: bytes = b"") -> bytes:
     return "\r\n".join([*lines, "", ""]).encode("latin-1") + body
 
 
-class Upgrade:
-    """A WebSocket request that waits for its answer."""
+class HttpConnection(HttpToolsProtocol):
+    """One socket, from its accept until it closes or becomes a WebSocket."""
 
-    def __init__(self, http: "_Http") -> None:
-        self._http = http
-        headers = dict(http.headers)
-        self._key = headers.get(b"sec-websocket-key", b"")
-        try:
-            has_key = len(base64.b64decode(self._key, validate=True)) == 16
-        except ValueError:
-            has_key = False
-        is_current = headers.get(b"sec-websocket-version") == b"13"
-        self.is_well_formed = has_key and is_current and http.scope["method"] == "GET"
-        self.is_answered = False
-
-    @property
-    def is_abandoned(self) -> bool:
-        return self._http.transport.is_closing()
-
-    def accept(self) -> WebSocket:
-        """Answer 101. The socket's `start` must follow before control returns to the loop."""
-        self.is_answered = True
-        digest = hashlib.sha1(self._key + _ACCEPT_SALT, usedforsecurity=False).digest()
-        headers = {"Upgrade": "websocket", "Connection": "Upgrade"}
-        headers["Sec-WebSocket-Accept"] = base64.b64encode(digest).decode()
-        self._http.transport.write(_response(101, headers))
-        return self._http.hand_over()
-
-    def refuse(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        self.is_answered = True
-        self._http.refuse(status, message, headers or {})
-
-
-class _Http(HttpToolsProtocol):
     def __init__(
         self, listener: "Listener", accepted: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
@@ -101,7 +65,8 @@ class _Http(HttpToolsProtocol):
         self._listener = listener
         self._running: RequestResponseCycle | None = None
         self._part_bytes = 0
-        self._is_in_request = self._is_in_body = self._is_upgrading = self._is_refused = False
+        self._is_in_request = self._is_in_body = self._is_upgrading = False
+        self._is_finished = False  # It has been refused or upgraded, and takes no more requests.
 
     async def _open(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
         try:
@@ -121,7 +86,7 @@ class _Http(HttpToolsProtocol):
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Stay open to answer a client that closed its half after the request, as `nc` does."""
-        if self.scheme == "https" or self._is_in_request or self._is_upgrading or self._is_refused:
+        if self.scheme == "https" or self._is_in_request or self._is_upgrading or self._is_finished:
             return False
         if self._owes_response:
             self.cycle.keep_alive = False
@@ -132,21 +97,21 @@ class _Http(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def data_received(self, data: bytes) -> None:
-        # In slices, since uvicorn would take in a header, a body or a pipeline of any length.
+        # uvicorn limits no header, body or pipeline, so we check the limits after each slice.
         for start in range(0, len(data), _SLICE_BYTES):
-            if self._is_refused:
+            if self._is_finished:
                 break
             if self._is_upgrading:
-                self.refuse(400, "frames must wait for the upgrade's answer", {})
+                self.refuse(400, "frames must wait for the upgrade's answer")
                 break
             piece = data[start : start + _SLICE_BYTES]
             self._part_bytes += len(piece)
             self._parse(piece)
             if self._part_bytes > PART_BYTES:
                 status, part = (413, "body") if self._is_in_body else (431, "head")
-                self.refuse(status, f"the request's {part} is too large", {})
+                self.refuse(status, f"the request's {part} is too large")
             elif len(self.pipeline) > PIPELINED_REQUESTS:
-                self.refuse(429, "too many requests are waiting on this connection", {})
+                self.refuse(429, "too many requests are waiting on this connection")
 
     def _parse(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -155,14 +120,14 @@ class _Http(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 return
             except httptools.HttpParserError:
-                self.refuse(400, "the request is not valid HTTP", {})
+                self.refuse(400, "the request is not valid HTTP")
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 if self._should_upgrade():
                     self.handle_websocket_upgrade()
                     return
                 if self.scope["method"] == "CONNECT":
-                    self.refuse(400, "this server is not a proxy", {})
+                    self.refuse(400, "this server is not a proxy")
                     return
                 # An offer of another protocol, such as Java's `h2c`, is declined by ignoring it.
                 # The parser would skip that request's body, so it reads the request again.
@@ -195,7 +160,7 @@ class _Http(HttpToolsProtocol):
         if self.parser.get_http_version() == "1.0":
             self.expect_100_continue = False  # That version has no interim responses.
         super().on_headers_complete()
-        cors = self._listener.cors.headers(self.headers).items()
+        cors = cors_headers(self.headers, self._listener.allowed_origins).items()
         encoded = [(name.encode(), value.encode("latin-1")) for name, value in cors]
         self.cycle.default_headers = self.cycle.default_headers + encoded
 
@@ -205,7 +170,7 @@ class _Http(HttpToolsProtocol):
             self._is_in_request = False
             super().on_message_complete()
             if not self._owes_response:
-                self._listener.sockets.set_idle(self)
+                self._listener.sockets.end_request(self)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
@@ -219,24 +184,28 @@ class _Http(HttpToolsProtocol):
             self._running.message_event.set()
 
     def on_response_complete(self) -> None:
-        if self._owes_response:
-            self._listener.sockets.restart_request(self)  # The next one of a pipeline.
-        elif not self._is_in_request:
-            self._listener.sockets.set_idle(self)
+        if self._owes_response or not self._is_in_request:
+            self._listener.sockets.end_request(self, has_another=self._owes_response)
         super().on_response_complete()
 
-    def refuse(self, status: int, message: str, headers: dict[str, str]) -> None:
-        if self._is_refused or self.transport.is_closing():
+    @property
+    def can_answer(self) -> bool:
+        return not self._is_finished and not self.transport.is_closing()
+
+    def refuse(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        if not self.can_answer:
             return
-        self._is_refused = True
+        self._is_finished = True
         if not (self._is_in_body and self.cycle and self.cycle.response_started):
             body = encode(Body(code=status, message=message, data=None))
-            headers = headers | self._listener.cors.headers(self.headers or [])
+            headers = (headers or {}) | cors_headers(
+                self.headers or [], self._listener.allowed_origins
+            )
             headers |= {"Content-Type": "application/json", "Content-Length": str(len(body))}
             headers["Connection"] = "close"
             is_head = self._is_in_request and self.parser.get_method() == b"HEAD"
             self.transport.write(_response(status, headers, b"" if is_head else body))
-        # Not closed at once: with unread input that is a reset, which can destroy the answer.
+        # Closing at once with unread input would reset the link, and could destroy the answer.
         self.loop.call_later(1, self.transport.abort)
         self._abandon_requests()
         if self.transport.can_write_eof():
@@ -249,14 +218,13 @@ class _Http(HttpToolsProtocol):
     def handle_websocket_upgrade(self) -> None:
         self._is_upgrading = True
         if self._owes_response:
-            self.refuse(400, "an upgrade must wait for earlier responses", {})
+            self.refuse(400, "an upgrade must wait for earlier responses")
         else:
             task = self.loop.create_task(self._run_upgrade())
             self.tasks.add(task)
             task.add_done_callback(self.tasks.discard)
 
     async def _run_upgrade(self) -> None:
-        upgrade = Upgrade(self)
         path, _, query = self.url.partition(b"?")
         scope: Any = self.scope | {
             "type": "websocket",
@@ -264,7 +232,7 @@ class _Http(HttpToolsProtocol):
             "path": unquote(path.decode("latin-1")),
             "raw_path": path,
             "query_string": query,
-            "extensions": {"bridge.upgrade": upgrade},
+            "extensions": {"bridge.connection": self},
         }
         del scope["method"]
 
@@ -272,36 +240,42 @@ class _Http(HttpToolsProtocol):
             return {"type": "websocket.connect"}
 
         async def send(_event: Any) -> None:
-            """Only a route that does not exist sends anything."""
+            """Litestar sends only the close for an unknown path, which gets 404 below."""
 
         try:
             await self.app(scope, receive, send)
         finally:
-            if not upgrade.is_answered:
-                upgrade.refuse(404, "no WebSocket is served here")
+            self.refuse(404, "no WebSocket is served here")  # Unless the handler has answered.
 
-    def hand_over(self) -> WebSocket:
+    def _websocket_key(self) -> bytes:
+        return dict(self.headers).get(b"sec-websocket-key", b"")
+
+    def is_valid_upgrade(self) -> bool:
+        try:
+            key = base64.b64decode(self._websocket_key(), validate=True)
+        except ValueError:
+            return False
+        version = dict(self.headers).get(b"sec-websocket-version")
+        return len(key) == 16 and version == b"13" and self.scope["method"] == "GET"
+
+    def accept_upgrade(self) -> WebSocket:
+        """Answer 101. The socket's `start` must follow before control returns to the loop."""
+        self._is_finished = True
+        digest = hashlib.sha1(self._websocket_key() + _ACCEPT_SALT, usedforsecurity=False).digest()
+        headers = {"Upgrade": "websocket", "Connection": "Upgrade"}
+        headers["Sec-WebSocket-Accept"] = base64.b64encode(digest).decode()
+        self.transport.write(_response(101, headers))
         self.connections.discard(self)
         self._listener.sockets.forget(self)
         self._unset_keepalive_if_required()
         self.parser = None  # type: ignore[assignment]
-        # uvloop would keep our `data_received`, and so all of us, for a protocol that has none.
-        self.transport.set_protocol(_NOBODY)
+        # The WebSocket has no `data_received`, so uvloop would keep ours, and this object with it.
+        self.transport.set_protocol(_NO_PROTOCOL)
         return WebSocket(self.transport, self._listener.parsers)
 
 
 class Listener:
-    def __init__(
-        self,
-        app: Any,
-        upgraded: set[Any],
-        sockets: HttpSockets | None = None,
-        cors: Cors | None = None,
-    ) -> None:
-        """`upgraded` is whatever holds one file for each socket that has left HTTP.
-
-        The ports of one process share `sockets`, because they share its limit on open files.
-        """
+    def __init__(self, app: Any, sockets: HttpSockets, origins: Collection[str] = ()) -> None:
         self.config = uvicorn.Config(
             app,
             ws="none",
@@ -315,10 +289,7 @@ class Listener:
         )
         self.state = ServerState()
         self.parsers = ParserPool()
-        self.sockets = sockets or HttpSockets()
-        self.cors = cors or Cors(())
-        self._upgraded = upgraded
-        self._spare_files = file_limit() - _RESERVED_FILES
+        self.sockets, self.allowed_origins = sockets, origins
 
     async def serve(self, bound: socket.socket, tls: Certificate | None = None) -> None:
         """Serve until cancelled."""
@@ -334,17 +305,13 @@ class Listener:
         finally:
             loop.remove_reader(bound)
 
-    def count_sockets(self) -> int:
-        return len(self._upgraded) + len(self.state.connections)
-
     def _accept(self, bound: socket.socket, tls: Certificate | None) -> None:
         for _ in range(ACCEPTS_PER_TURN):
             try:
                 accepted, _ = bound.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            except OSError:  # Out of files. `serve` listens again within a second.
+            except OSError:  # We are out of files. `serve` listens again within a second.
                 asyncio.get_running_loop().remove_reader(bound)
                 return
-            self.sockets.add(_Http(self, accepted, tls.context if tls else None))
-            self.sockets.drop_beyond(max(1, self._spare_files - len(self._upgraded)))
+            self.sockets.add(HttpConnection(self, accepted, tls.context if tls else None))

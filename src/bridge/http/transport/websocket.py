@@ -1,104 +1,52 @@
-"""A WebSocket on an upgraded transport: the rules of RFC 6455 that picows leaves to its caller.
+"""A WebSocket on an upgraded transport. It implements the actors' `Socket`.
 
-It implements the actors' `Socket`. Frames go straight between here and a connection's actor,
-since ASGI would hide pongs, back-pressure and abort.
+Frames go straight between here and a connection's actor, since ASGI would hide pongs,
+back-pressure and abort. `buffer_updated` and `send` run for every message, so they make few calls.
 """
 
 import asyncio
-import fcntl
-import socket
-import struct
-import termios
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from bridge.actors.connection.socket import SocketListener
-from bridge.http.transport.frame_parser import Frame, FrameParser, ParserPool
+from bridge.http.transport import frame_rules as rules
+from bridge.http.transport.flow_control import FLOOD_FRAMES, READ_BYTES, FlowControl
+from bridge.http.transport.frame_parser import FrameParser, ParserPool
+from bridge.http.transport.frame_rules import Frame, Violation, control_frame, text_header
 from bridge.protocol.codes import CloseCode
-from bridge.protocol.rules import MAX_FRAME_BYTES
 from bridge.settings import KIB
 
-CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0x0, 0x1, 0x2, 0x8, 0x9, 0xA
-
-READ_BYTES = 128 * KIB
-# Only a flood fits more frames into one read. Its socket sits out a while, and then reads less.
-CROWDED_READ = 1024
-FLOODER_READ_BYTES = 16 * KIB
-PENALTY_PER_FRAME = 10e-6
-# Past this much unsent data the kernel takes no more, so a backlog stays where it can be
-# measured, bounded and overtaken.
-KERNEL_BACKLOG = 256 * KIB
-# A ping rides in the stream this often. Its pong shows how far the peer has read, which tells a
+# A ping is sent after every so many bytes. Its pong shows how far the peer has read, which tells a
 # slow reader from a dead one through any number of buffers and proxies.
-MARKER_BYTES = 256 * KIB
-# The peer has this long to answer our close, and as long again each time that it has read on.
+BYTES_PER_PING = 256 * KIB
+# The peer has this long to answer our close. The time starts again while it is still reading.
 CLOSE_SECONDS = 3.0
 CLOSE_EXTENSIONS = 10
 # A peer that sends this many bytes a second may have its pong queued behind its own messages.
 UPLOAD_RATE = 8 * KIB
 
 _BACKLOG_WORTH_WAITING_FOR = 16 * KIB
-_PEER_CLOSE_CODES = (range(1000, 1004), range(1007, 1015), range(3000, 5000))
 _discarded = memoryview(bytearray(READ_BYTES))
 
 
-@lru_cache(maxsize=4096)
-def _text_header(size: int) -> bytes:
-    if size < 126:
-        return bytes((0x80 | TEXT, size))
-    if size < 1 << 16:
-        return struct.pack("!BBH", 0x80 | TEXT, 126, size)
-    return struct.pack("!BBQ", 0x80 | TEXT, 127, size)
-
-
-def _control_frame(opcode: int, payload: bytes) -> bytes:
-    return bytes((0x80 | opcode, len(payload))) + payload
-
-
-class _Violation(Exception):
-    def __init__(self, code: CloseCode) -> None:
-        self.code = code
-
-
-def _checked_text(data: bytes) -> bytes:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        raise _Violation(CloseCode.INVALID_TEXT) from None
-    return data
-
-
-class WebSocket(asyncio.BufferedProtocol):
+class WebSocket(FlowControl):
     __slots__ = (
-        *("_transport", "_listener", "_read_bytes", "_received"),
-        *(
-            "_parsers",
-            "_parser",
-            "_fragments",
-            "_is_binary",
-            "_discards_input",
-            "is_paused",
-            "_is_penalised",
-        ),
-        *("_is_writable", "_written", "_marked", "_confirmed", "_owed_pong"),
-        *("awaits_pong", "_pinged_at", "_has_closed", "_peer_close", "_close_timer"),
+        *("_listener", "_received", "_parsers", "_parser", "_fragments", "_discards_input"),
+        *("_is_writable", "_written", "_last_ping_at", "_confirmed", "_awaited_ping_at"),
+        *("awaits_pong", "_owed_pong", "_has_closed", "_peer_close", "_close_timer"),
     )
     _listener: SocketListener
 
     def __init__(self, transport: asyncio.Transport, parsers: ParserPool) -> None:
-        self._transport = transport
-        self._read_bytes = READ_BYTES
-        self._received = 0  # Bytes since the ping, or since the last look for an upload.
+        super().__init__(transport)
+        self._received = 0  # Bytes since the awaited ping, or since the last `is_uploading`.
         self._parsers = parsers
-        self._parser: FrameParser | None = None
-        self._fragments: bytearray | None = None
-        self._is_binary = False
-        self._discards_input = False  # After a violation or the peer's close, input is thrown away.
-        self.is_paused = self._is_penalised = False
+        self._parser: FrameParser | None = None  # Only in the middle of a frame.
+        self._fragments: rules.Fragments | None = None
+        self._discards_input = False  # After a violation or the peer's close.
 
         self._is_writable = True
-        self._written = self._marked = self._confirmed = self._pinged_at = 0  # Stream offsets.
+        # Offsets in the outgoing stream. A pong has shown that the peer read up to `_confirmed`.
+        self._written = self._last_ping_at = self._confirmed = self._awaited_ping_at = 0
         self._owed_pong: bytes | None = None
         self.awaits_pong = False
 
@@ -108,9 +56,6 @@ class WebSocket(asyncio.BufferedProtocol):
 
     def start(self, listener: SocketListener) -> None:
         self._listener = listener
-        with suppress(OSError):
-            raw = self._transport.get_extra_info("socket")
-            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
         self._transport.set_protocol(self)
 
     # Reading.
@@ -127,9 +72,9 @@ class WebSocket(asyncio.BufferedProtocol):
         parser = self._parser or self._parsers.free
         frames = parser.parse(nbytes)
         sink = parser.sink
-        is_simple = sink.is_plain and not sink.violation
+        is_simple = sink.has_only_texts and not sink.violation
         if self._parser is None and not (is_simple and sink.is_between_frames):
-            self._parsers.take_free()
+            self._parsers.replace_free()
             self._parser = parser
 
         if not is_simple or self._fragments is not None or self._has_closed:
@@ -141,10 +86,9 @@ class WebSocket(asyncio.BufferedProtocol):
 
         if self._parser is not None and sink.is_between_frames:
             self._parser = None
-            self._parsers.give_back(parser)
-        if len(frames) > CROWDED_READ:
-            self._read_bytes = FLOODER_READ_BYTES
-            self._sit_out(len(frames) * PENALTY_PER_FRAME)
+            self._parsers.spares.append(parser)
+        if len(frames) > FLOOD_FRAMES:
+            self._throttle_flood(len(frames))
 
     def _read_slow_path(self, frames: list[bytes | Frame], violation: CloseCode | None) -> None:
         texts: list[bytes] = []
@@ -154,26 +98,29 @@ class WebSocket(asyncio.BufferedProtocol):
             for frame in frames:
                 if isinstance(frame, bytes):
                     if self._fragments is not None:
-                        raise _Violation(CloseCode.PROTOCOL_ERROR)
-                    texts.append(_checked_text(frame))
+                        raise Violation(CloseCode.PROTOCOL_ERROR)
+                    texts.append(rules.checked_text(frame))
                 elif frame.has_reserved_bits:
-                    raise _Violation(CloseCode.PROTOCOL_ERROR)
-                elif frame.opcode == PONG:
+                    raise Violation(CloseCode.PROTOCOL_ERROR)
+                elif frame.opcode == rules.PONG:
                     empty += not self._note_pong(frame.payload)
-                elif frame.opcode == PING:
-                    pongs.append(_control_frame(PONG, frame.payload))
-                elif frame.opcode == CLOSE:
-                    self._peer_close, violation = _close_code(frame.payload), None
+                elif frame.opcode == rules.PING:
+                    pongs.append(control_frame(rules.PONG, frame.payload))
+                elif frame.opcode == rules.CLOSE:
+                    self._peer_close, violation = rules.checked_close_code(frame.payload), None
                     break
-                elif (message := self._add_fragment(frame)) is None:
+                elif not frame.is_final:
+                    self._fragments = rules.add_fragment(self._fragments, frame)
                     empty += not frame.payload
-                elif not self._is_binary:
-                    texts.append(_checked_text(message))
-                elif not self._has_closed:
-                    self._pass_on(texts)
-                    self._listener.on_binary(message)
-                    texts = []
-        except _Violation as broken:
+                else:
+                    message, self._fragments = rules.add_fragment(self._fragments, frame), None
+                    if message.opcode == rules.TEXT:
+                        texts.append(rules.checked_text(bytes(message.data)))
+                    elif not self._has_closed:
+                        self._pass_on(texts)
+                        self._listener.on_binary(bytes(message.data))
+                        texts = []
+        except Violation as broken:
             violation = broken.code
 
         self._answer_pings(pongs)
@@ -181,7 +128,7 @@ class WebSocket(asyncio.BufferedProtocol):
         if (empty or pongs) and not self._has_closed:
             self._listener.on_empty_frames(empty + len(pongs))
         if violation or self._peer_close is not None:
-            # Its parser has seen a close or broken input, and can serve nobody else.
+            # A parser that has seen a close or broken input cannot go back to the pool.
             self._discards_input, self._parser, self._fragments = True, None, None
             if self._has_closed:
                 self._hang_up()
@@ -192,38 +139,11 @@ class WebSocket(asyncio.BufferedProtocol):
         if texts and not self._has_closed:
             self._listener.on_frames(texts)
 
-    def _add_fragment(self, frame: Frame) -> bytes | None:
-        if (frame.opcode == CONTINUATION) != (self._fragments is not None):
-            raise _Violation(CloseCode.PROTOCOL_ERROR)
-        if frame.opcode != CONTINUATION:
-            self._is_binary = frame.opcode == BINARY
-        message = bytearray() if self._fragments is None else self._fragments
-        if len(message) + len(frame.payload) > MAX_FRAME_BYTES:
-            raise _Violation(CloseCode.TOO_LARGE)
-        message += frame.payload
-        self._fragments = None if frame.is_final else message
-        return bytes(message) if frame.is_final else None
-
     def pause_reading(self) -> None:
-        self._set_reading(not self._has_closed, self._is_penalised)
+        self._set_reading(not self._has_closed, self._is_throttled)
 
     def resume_reading(self) -> None:
-        self._set_reading(False, self._is_penalised)
-
-    def _sit_out(self, seconds: float) -> None:
-        if not self._is_penalised:
-            self._set_reading(self.is_paused, True)
-            loop = asyncio.get_running_loop()
-            loop.call_later(seconds, lambda: self._set_reading(self.is_paused, False))
-
-    def _set_reading(self, is_paused: bool, is_penalised: bool) -> None:
-        self.is_paused, self._is_penalised = is_paused, is_penalised
-        if self._transport.is_closing():
-            return
-        if is_paused or is_penalised:
-            self._transport.pause_reading()
-        else:
-            self._transport.resume_reading()
+        self._set_reading(False, self._is_throttled)
 
     # Writing.
 
@@ -234,10 +154,10 @@ class WebSocket(asyncio.BufferedProtocol):
     def send(self, frames: list[bytes]) -> bool:
         parts: list[bytes] = []
         for frame in frames:
-            parts.append(_text_header(len(frame)))
+            parts.append(text_header(len(frame)))
             parts.append(frame)
-        if self._written - self._marked >= MARKER_BYTES:
-            parts.insert(0, self._mark())
+        if self._written - self._last_ping_at >= BYTES_PER_PING:
+            parts.insert(0, self._next_ping())
         self._write(b"".join(parts))
         return self._is_writable
 
@@ -258,21 +178,21 @@ class WebSocket(asyncio.BufferedProtocol):
     # Pings and pongs.
 
     def ping(self) -> None:
-        self._write(self._mark())
+        self._write(self._next_ping())
         if not self.awaits_pong:
-            self.awaits_pong, self._pinged_at, self._received = True, self._marked, 0
+            self.awaits_pong, self._awaited_ping_at, self._received = True, self._last_ping_at, 0
 
     def is_uploading(self, seconds: float) -> bool:
         received, self._received = self._received, 0
         is_inside_message = self._parser is not None or self._fragments is not None
         return received >= (1 if is_inside_message else UPLOAD_RATE * seconds)
 
-    def _mark(self) -> bytes:
-        self._marked = self._written
-        return _control_frame(PING, self._ping_payload(self._marked))
+    def _next_ping(self) -> bytes:
+        self._last_ping_at = self._written
+        return control_frame(rules.PING, self._ping_payload(self._last_ping_at))
 
     def _ping_payload(self, offset: int) -> bytes:
-        """Signed with the process's hash key, so that only reading a ping can yield its pong."""
+        """Signed with the process's hash key, so that a peer cannot answer an unread ping."""
         return b"%d.%x" % (offset, hash(b"%d %d" % (id(self), offset)) & 0xFFFFFFFF)
 
     def _note_pong(self, payload: bytes) -> bool:
@@ -281,7 +201,7 @@ class WebSocket(asyncio.BufferedProtocol):
         if offset <= self._confirmed or payload != self._ping_payload(offset):
             return False
         self._confirmed = offset
-        if self.awaits_pong and offset >= self._pinged_at:
+        if self.awaits_pong and offset >= self._awaited_ping_at:
             self.awaits_pong = False
             self._listener.on_pong()
         return True
@@ -295,22 +215,13 @@ class WebSocket(asyncio.BufferedProtocol):
             self._owed_pong = pongs[-1]
 
     def progress(self) -> int:
-        horizon = self._written
+        sent = self._written
         if self.awaits_pong and self._is_writable and not self._has_closed:
             # The kernel of a hung peer goes on taking data, so only what is before the ping counts.
-            horizon = self._pinged_at - _BACKLOG_WORTH_WAITING_FOR
-        if horizon > self._confirmed:
-            horizon = min(horizon, self._written - self._unsent())
-        return self._confirmed + horizon
-
-    def _unsent(self) -> int:
-        if self._transport.is_closing():
-            return 0
-        unsent = self._transport.get_write_buffer_size()
-        with suppress(OSError, ValueError):  # Only Linux says what its own buffer holds.
-            descriptor = self._transport.get_extra_info("socket").fileno()
-            unsent += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, b"\0" * 4))[0]
-        return unsent
+            sent = self._awaited_ping_at - _BACKLOG_WORTH_WAITING_FOR
+        if sent > self._confirmed:
+            sent = min(sent, self._written - self._unsent_bytes())
+        return self._confirmed + sent
 
     # Closing.
 
@@ -320,11 +231,11 @@ class WebSocket(asyncio.BufferedProtocol):
         payload = code.to_bytes(2)
         if code is CloseCode.NORMAL and self._peer_close is not None:
             payload = self._peer_close
-        self._write(_control_frame(CLOSE, payload))
+        self._write(control_frame(rules.CLOSE, payload))
         self._has_closed = True
         # Closing with unread input would reset the link, and the peer could lose the code.
         self.resume_reading()
-        self._abort_unless_moving(None, CLOSE_EXTENSIONS)
+        self._abort_if_stalled(None, CLOSE_EXTENSIONS)
         if self._discards_input:
             self._hang_up()
 
@@ -336,13 +247,13 @@ class WebSocket(asyncio.BufferedProtocol):
         elif self._transport.can_write_eof():
             self._transport.write_eof()
 
-    def _abort_unless_moving(self, before: int | None, extensions: int) -> None:
+    def _abort_if_stalled(self, before: int | None, extensions: int) -> None:
         if (now := self.progress()) == before or extensions < 0:
             self._transport.abort()
         else:
             loop = asyncio.get_running_loop()
             self._close_timer = loop.call_later(
-                CLOSE_SECONDS, self._abort_unless_moving, now, extensions - 1
+                CLOSE_SECONDS, self._abort_if_stalled, now, extensions - 1
             )
 
     def eof_received(self) -> None:
@@ -355,12 +266,5 @@ class WebSocket(asyncio.BufferedProtocol):
         if self._close_timer:
             self._close_timer.cancel()
         listener = self._listener
-        del self._listener  # The two refer to each other, and need not wait for the collector.
+        del self._listener  # This breaks a reference cycle, so that both are freed at once.
         listener.on_lost()
-
-
-def _close_code(payload: bytes) -> bytes:
-    code = int.from_bytes(payload[:2])
-    if payload and not any(code in allowed for allowed in _PEER_CLOSE_CODES):
-        raise _Violation(CloseCode.PROTOCOL_ERROR)
-    return payload[:2]

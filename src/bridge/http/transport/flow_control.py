@@ -1,0 +1,60 @@
+"""When a socket is read, and how much unsent data the kernel holds for it."""
+
+import asyncio
+import fcntl
+import socket
+import struct
+import termios
+from contextlib import suppress
+
+from bridge.settings import KIB
+
+READ_BYTES = 128 * KIB
+# Only a flood fits more frames than this into one read.
+FLOOD_FRAMES = 1024
+FLOOD_READ_BYTES = 16 * KIB
+FLOOD_PAUSE_PER_FRAME = 10e-6
+# The kernel takes no more unsent data than this. The rest stays in our send queue, where it is
+# counted and bounded, and where a snapshot or an error can go ahead of it.
+KERNEL_BACKLOG = 256 * KIB
+
+
+class FlowControl(asyncio.BufferedProtocol):
+    """A base class, because a separate object would add a call to every read."""
+
+    __slots__ = ("is_paused", "_transport", "_read_bytes", "_is_throttled")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._read_bytes = READ_BYTES
+        self.is_paused = self._is_throttled = False
+        with suppress(OSError):
+            raw = transport.get_extra_info("socket")
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
+
+    def _throttle_flood(self, frames: int) -> None:
+        """Stop reading from this socket briefly, and read less at a time from now on."""
+        self._read_bytes = FLOOD_READ_BYTES
+        if not self._is_throttled:
+            self._set_reading(self.is_paused, is_throttled=True)
+            asyncio.get_running_loop().call_later(
+                frames * FLOOD_PAUSE_PER_FRAME, lambda: self._set_reading(self.is_paused, False)
+            )
+
+    def _set_reading(self, is_paused: bool, is_throttled: bool) -> None:
+        self.is_paused, self._is_throttled = is_paused, is_throttled
+        if self._transport.is_closing():
+            return
+        if is_paused or is_throttled:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
+
+    def _unsent_bytes(self) -> int:
+        if self._transport.is_closing():
+            return 0
+        unsent = self._transport.get_write_buffer_size()
+        with suppress(OSError, ValueError):  # Only Linux reports what its own buffer holds.
+            descriptor = self._transport.get_extra_info("socket").fileno()
+            unsent += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, b"\0" * 4))[0]
+        return unsent
