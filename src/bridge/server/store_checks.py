@@ -1,13 +1,13 @@
-"""What `bridge check` asks of the stores. It runs the code that `bridge serve` runs.
+"""The tests that `bridge check` runs on the stores, with the code that `bridge serve` uses.
 
 Its PostgreSQL transaction is rolled back, and its Redis keys belong to no real user and expire.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable
 from contextlib import closing
 from time import monotonic
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 from uuid import uuid4
 
 import asyncpg
@@ -17,8 +17,8 @@ from bridge.store.errors import StoreMisconfigured, StoreUnavailable
 from bridge.store.migrations import pending_migrations
 from bridge.store.postgres import database as postgres
 from bridge.store.postgres.registry import PostgresRegistry
-from bridge.store.postgres.server import NAME, TIMEOUT, Connection, PostgresServer
-from bridge.store.production import own_redis, session_redis
+from bridge.store.postgres.server import NAME, TIMEOUT, PostgresServer
+from bridge.store.production import redis_client
 from bridge.store.redis.bus import RedisBus
 from bridge.store.redis.client import RedisClient, Refusal
 from bridge.store.redis.keys import Keys
@@ -57,14 +57,11 @@ async def check_stores(settings: Settings) -> list[Finding]:
     return list(dict.fromkeys(findings))
 
 
-async def _run(check: AsyncIterator[Finding]) -> list[Finding]:
-    findings = []
+async def _run(check: Awaitable[list[Finding]]) -> list[Finding]:
     try:
-        async for finding in check:
-            findings.append(finding)
+        return await check
     except StoreUnavailable as failure:
-        findings.append(Finding("failed", str(failure), _remedy(failure)))
-    return findings
+        return [Finding("failed", str(failure), _remedy(failure))]
 
 
 def _remedy(failure: StoreUnavailable) -> str:
@@ -79,43 +76,29 @@ def _remedy(failure: StoreUnavailable) -> str:
 # PostgreSQL.
 
 
-class _OneConnection(postgres.Database):
-    """Runs the registry's statements in the transaction of the check."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    async def fetch(self, statement: str, *arguments: object) -> list[Any]:
-        return await self._connection.fetch(statement, *arguments)
-
-
-async def _postgres(settings: Settings) -> AsyncIterator[Finding]:
+async def _postgres(settings: Settings) -> list[Finding]:
     async with postgres.transaction(PostgresServer(settings.database_url)) as connection:
         version = await postgres.schema_version(connection)
         schema = f"{NAME}: the schema is at version {version}"
-        try:
-            pending_migrations(version)
-        except StoreMisconfigured:
+        if version > max(number for number, _ in pending_migrations(0)):
             remedy = "Upgrade the bridge to the release that migrated this database."
-            yield Finding("failed", f"{schema}, newer than this bridge knows", remedy)
-            return
+            return [Finding("failed", f"{schema}, newer than this bridge knows", remedy)]
         try:
             applied = await postgres.apply_migrations(connection, TIMEOUT)
         except asyncpg.InsufficientPrivilegeError:
             remedy = "GRANT CREATE on the database, or run `bridge migrate` as its owner."
-            yield Finding("failed", f"{schema}, and this user may not migrate it", remedy)
-            return
+            return [Finding("failed", f"{schema}, and this user may not migrate it", remedy)]
         try:
-            await _use_registry(PostgresRegistry(_OneConnection(connection)))
+            # The registry calls only `fetch`, so it can run in this connection's transaction.
+            await _use_registry(PostgresRegistry(cast(postgres.Database, connection)))
         except asyncpg.InsufficientPrivilegeError:
+            fact = f"{NAME}: this user may not read and write the tables"
             remedy = "GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA bridge to this user."
-            yield Finding("failed", f"{NAME}: this user may not read and write the tables", remedy)
-            return
-        if applied:
-            remedy = "Run `bridge migrate`, or let `bridge serve` do that when it starts."
-            yield Finding("warning", f"{schema}, and {applied[-1]} is needed", remedy)
-        else:
-            yield Finding("ok", f"{schema}, the current one; reads and writes work")
+            return [Finding("failed", fact, remedy)]
+    if applied:
+        remedy = "Run `bridge migrate`, or let `bridge serve` do that when it starts."
+        return [Finding("warning", f"{schema}, and {applied[-1]} is needed", remedy)]
+    return [Finding("ok", f"{schema}, the current one; reads and writes work")]
 
 
 async def _use_registry(registry: PostgresRegistry) -> None:
@@ -131,24 +114,22 @@ async def _use_registry(registry: PostgresRegistry) -> None:
 # Our Redis.
 
 
-async def _redis(settings: Settings) -> AsyncIterator[Finding]:
-    with closing(RedisClient(own_redis(settings))) as client:
+async def _redis(settings: Settings) -> list[Finding]:
+    with closing(redis_client(settings, "redis")) as client:
         name, info = client.server.name, await _info(client)
         if info.get("cluster_enabled") == "1":
             raise StoreMisconfigured(f"{name}: Redis Cluster is not supported")
-        for finding in await _run(_use_redis(client, Keys(settings.redis_prefix))):
-            yield finding
-        yield _eviction(name, info)
+        return [*await _run(_use_redis(client, Keys(settings.redis_prefix))), _eviction(name, info)]
 
 
 async def _info(client: RedisClient) -> dict[str, str]:
-    """Empty if it is refused. Not CONFIG GET, which most hosted servers refuse."""
+    """The fields of INFO, or none if it is refused. Most hosted servers refuse CONFIG GET."""
     (reply,) = await client.pipeline([("INFO",)])
     lines = [] if isinstance(reply, Refusal) else reply.decode(errors="replace").splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
-async def _use_redis(client: RedisClient, keys: Keys) -> AsyncIterator[Finding]:
+async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
     user, machine, instance = str(uuid4()), str(uuid4()), f"check-{uuid4().hex}"
     bus, leases = RedisBus(client, keys), RedisLeases(client, keys, _LEASE_TTL)
     subscription = await bus.subscribe(instance)
@@ -170,7 +151,7 @@ async def _use_redis(client: RedisClient, keys: Keys) -> AsyncIterator[Finding]:
         raise StoreUnavailable(f"{client.server.name}: a published message never arrived") from None
     finally:
         await subscription.close()
-    yield Finding("ok", f"{client.server.name}: writes, scripts and Pub/Sub work")
+    return [Finding("ok", f"{client.server.name}: writes, scripts and Pub/Sub work")]
 
 
 def _eviction(name: str, info: dict[str, str]) -> Finding:
@@ -187,24 +168,20 @@ def _eviction(name: str, info: dict[str, str]) -> Finding:
 # MonkeyCode's Redis.
 
 
-async def _sessions(settings: Settings) -> AsyncIterator[Finding]:
-    with closing(RedisClient(session_redis(settings))) as client:
-        await RedisSessions(client).verify()
-        yield await _find_sessions(client)
-
-
-async def _find_sessions(client: RedisClient) -> Finding:
-    name, deadline = client.server.name, monotonic() + SEARCH_SECONDS
+async def _sessions(settings: Settings) -> list[Finding]:
     remedy = "Set BRIDGE_SESSION_REDIS_URL to the Redis and database of MonkeyCode's backend."
-    try:
-        if await _has_a_session(client, deadline):
-            return Finding("ok", f"{name}: MonkeyCode's login sessions are here")
-        absence = "no login sessions in this database"
-    except (Refusal, TimeoutError):
-        absence = "could not search all keys for login sessions"
-    if other := await _database_with_sessions(client, deadline):
-        return Finding("failed", f"{name}: {absence}, but database {other} has some", remedy)
-    return Finding("warning", f"{name}: {absence}", f"{remedy} Or has nobody logged in yet?")
+    with closing(redis_client(settings, "sessions")) as client:
+        await RedisSessions(client).verify()
+        name, deadline = client.server.name, monotonic() + SEARCH_SECONDS
+        try:
+            if await _has_a_session(client, deadline):
+                return [Finding("ok", f"{name}: MonkeyCode's login sessions are here")]
+            fact = f"{name}: no login sessions in this database"
+        except (Refusal, TimeoutError):
+            fact = f"{name}: could not search all keys for login sessions"
+        if other := await _database_with_sessions(client, deadline):
+            return [Finding("failed", f"{fact}, but database {other} has some", remedy)]
+    return [Finding("warning", fact, f"{remedy} Or has nobody logged in yet?")]
 
 
 async def _database_with_sessions(client: RedisClient, deadline: float) -> str | None:

@@ -5,6 +5,7 @@ instance remembers such a write, and reads the registry until it can tell what b
 """
 
 import asyncio
+from collections import defaultdict
 from contextlib import suppress
 
 from msgspec import Struct
@@ -35,7 +36,7 @@ def audit_event(old: Endpoint | None, new: Endpoint) -> str | None:
 
 
 def was_committed(change: Change, stored: Endpoint | None) -> bool | None:
-    """Judged once the revision has moved. None if later changes have erased the evidence."""
+    """Valid once the revision has moved on. None if later changes make it impossible to tell."""
     written = change.endpoint
     if stored is None:
         return False
@@ -53,23 +54,24 @@ def was_committed(change: Change, stored: Endpoint | None) -> bool | None:
 class AuditedWriter:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._unconfirmed: dict[str, list[Change]] = {}  # By user.
+        self._unconfirmed: defaultdict[str, list[Change]] = defaultdict(list)  # By user.
 
     async def save(self, user: str, roster: Roster, endpoint: Endpoint, revision: int) -> bool:
         """Like `Registry.save`, for a change to `roster`."""
-        self._judge(user, roster)
+        self._resolve(user, roster)
         event = audit_event(roster.endpoints.get(endpoint.machine_id), endpoint)
         read_at = roster.revision
         try:
             is_saved = await self._registry.save(user, endpoint, read_at=read_at, revision=revision)
         except BaseException:
             if event:
-                change = Change(event, user, read_at, endpoint)
-                self._unconfirmed.setdefault(user, []).append(change)
+                self._unconfirmed[user].append(Change(event, user, read_at, endpoint))
             raise
         if is_saved:
             # Only one write can follow a revision, so any other that read it has failed.
-            self._keep(user, [c for c in self._unconfirmed.get(user, ()) if c.read_at != read_at])
+            for change in self._unconfirmed.pop(user, ()):
+                if change.read_at != read_at:
+                    self._unconfirmed[user].append(change)
             if event:
                 audit(event, user=user, machine_id=endpoint.machine_id)
         return is_saved
@@ -87,25 +89,17 @@ class AuditedWriter:
 
     async def _check(self, user: str) -> None:
         with suppress(StoreUnavailable):
-            self._judge(user, await self._registry.load(user, revoked=True))
+            self._resolve(user, await self._registry.load(user, revoked=True))
 
-    def _judge(self, user: str, roster: Roster) -> None:
-        undecided = []
-        for change in self._unconfirmed.get(user, ()):
+    def _resolve(self, user: str, roster: Roster) -> None:
+        for change in self._unconfirmed.pop(user, ()):
             change.checks += 1
             stored = roster.endpoints.get(change.endpoint.machine_id)
             is_unloaded = stored is None and len(roster.endpoints) < roster.stored
             if roster.revision > change.read_at and not is_unloaded:
                 _record(change, was_committed(change, stored))
             elif change.checks < MOST_CHECKS:
-                undecided.append(change)
-        self._keep(user, undecided)
-
-    def _keep(self, user: str, changes: list[Change]) -> None:
-        if changes:
-            self._unconfirmed[user] = changes
-        else:
-            self._unconfirmed.pop(user, None)
+                self._unconfirmed[user].append(change)
 
 
 def _record(change: Change, is_committed: bool | None) -> None:

@@ -6,7 +6,7 @@ from bridge.store.errors import StoreMisconfigured
 
 
 def pending_migrations(applied: int, folder: str = ".") -> list[tuple[int, str]]:
-    """The number and text of each migration after `applied`. Refuses a schema from the future."""
+    """The number and text of each migration after `applied`. Refuses a newer schema."""
     scripts = {
         int(file.name.partition("_")[0]): file
         for file in (files("bridge.db") / folder).iterdir()

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, closing
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import tenacity
 
 from bridge.logs import log
-from bridge.settings import Settings
+from bridge.settings import Settings, variable
 from bridge.store import Stores
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable
 from bridge.store.postgres import database as postgres
@@ -23,27 +23,22 @@ from bridge.store.redis.usage import RedisUsage
 T = TypeVar("T")
 
 
-def own_redis(settings: Settings) -> RedisServer:
-    return RedisServer(settings.redis_url, "BRIDGE_REDIS_URL", "redis")
-
-
-def session_redis(settings: Settings) -> RedisServer:
-    """MonkeyCode's Redis, which is ours too unless it has a setting of its own."""
-    if settings.session_redis_url:
-        return RedisServer(settings.session_redis_url, "BRIDGE_SESSION_REDIS_URL", "sessions")
-    return RedisServer(settings.redis_url, "BRIDGE_REDIS_URL", "sessions")
+def redis_client(settings: Settings, store: Literal["redis", "sessions"]) -> RedisClient:
+    """The login sessions are in our own Redis, unless a setting names another."""
+    url = "session_redis_url" if store == "sessions" and settings.session_redis_url else "redis_url"
+    return RedisClient(RedisServer(getattr(settings, url), variable(url), store))
 
 
 @asynccontextmanager
 async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
-    own, theirs = RedisClient(own_redis(settings)), RedisClient(session_redis(settings))
+    own, theirs = redis_client(settings, "redis"), redis_client(settings, "sessions")
     keys, sessions = Keys(settings.redis_prefix), RedisSessions(theirs)
     with closing(own), closing(theirs):
         await migrate(settings)
-        # Not PING, which would need a right that the bridge has no other use for.
-        await _once_started(lambda: own.call("GET", keys.canary("")))
-        await _once_started(sessions.verify)
-        database = await _once_started(lambda: postgres.Database.open(settings.database_url))
+        # Any GET shows that Redis answers. PING would need one more right in its ACL.
+        await _retry_until_up(own.call, "GET", keys.canary(""))
+        await _retry_until_up(sessions.verify)
+        database = await _retry_until_up(postgres.Database.open, settings.database_url)
         own.server.logs_failures = theirs.server.logs_failures = True
         async with aclosing(database):
             yield Stores(
@@ -56,23 +51,21 @@ async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
 
 
 async def migrate(settings: Settings) -> list[int]:
-    applied = await _once_started(lambda: postgres.migrate(settings.database_url))
+    applied = await _retry_until_up(postgres.migrate, settings.database_url)
     if applied:
         log.info("schema.migrated", versions=applied)
     return applied
 
 
-async def _once_started(call: Callable[[], Awaitable[T]]) -> T:
-    def say_why(state: tenacity.RetryCallState) -> None:
-        log.warning("store.waiting", reason=str(state.outcome and state.outcome.exception()))
+def _log_waiting(state: tenacity.RetryCallState) -> None:
+    log.warning("store.waiting", reason=str(state.outcome and state.outcome.exception()))
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(StoreUnavailable)
-        & tenacity.retry_if_not_exception_type(StoreMisconfigured),
-        wait=tenacity.wait_exponential(multiplier=0.25, max=2),
-        before_sleep=say_why,
-    )
-    async def attempt() -> T:
-        return await call()
 
-    return await attempt()
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(StoreUnavailable)
+    & tenacity.retry_if_not_exception_type(StoreMisconfigured),
+    wait=tenacity.wait_exponential(multiplier=0.25, max=2),
+    before_sleep=_log_waiting,
+)
+async def _retry_until_up(call: Callable[..., Awaitable[T]], *arguments: str) -> T:
+    return await call(*arguments)

@@ -8,7 +8,7 @@ from bridge.store.errors import StoreMisconfigured
 
 _split = re.compile(r"([^:]*)://([^/?]*)([^?]*)\??(.*)", re.DOTALL).fullmatch
 _host_and_port = re.compile(r"(\[[\w:.%]+\]|[^\[\]:\s]*)(?::([0-9]{0,5}))?").fullmatch
-# After the hosts, an @ is at home only in the value of one of these parameters.
+# After the hosts, an @ is valid only in the value of one of these parameters.
 _may_hold_at_sign = re.compile(
     r"(sentinel_)?(user|username|password)|\w+name|database|host|options|pa(th|ssfile)|ssl\w+"
 ).fullmatch

@@ -1,4 +1,4 @@
-"""Writes that no connection waits for: the release of its lease, and when it was last seen.
+"""Writes that no connection waits for: releasing its lease, and storing when it was last seen.
 
 Both go in batches, and are tried again after an outage.
 """

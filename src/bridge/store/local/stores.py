@@ -1,10 +1,11 @@
 """Opening the stores of `bridge dev`: one SQLite file, and memory."""
 
-import fcntl
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+
+import filelock
 
 from bridge.store import Stores
 from bridge.store.errors import StoreMisconfigured
@@ -22,10 +23,9 @@ def open_stores(folder: Path) -> Iterator[tuple[Stores, str]]:
     with ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / "lock").open("w"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(filelock.FileLock(folder / "lock", blocking=False))
             database = stack.enter_context(closing(LocalDatabase(folder / "bridge.sqlite3")))
-        except BlockingIOError:
+        except filelock.Timeout:
             raise StoreMisconfigured(
                 f"another `bridge dev` is using {folder}; stop it, or pass --data-dir"
             ) from None

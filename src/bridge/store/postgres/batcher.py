@@ -1,7 +1,8 @@
-"""Many users' calls in one statement. No timer adds delay: a lone call goes at once."""
+"""Combines many users' calls into one statement. There is no timer: a lone call goes at once."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from copy import copy
 from typing import Generic, TypeVar
 
 from bridge.store.errors import StoreUnavailable
@@ -31,12 +32,13 @@ class Batcher(Generic[A, R]):
             try:
                 results = await self._run([argument for argument, _ in batch])
             except Exception as error:
-                # Those behind would only wait as long again, and pile up meanwhile.
+                # The queued calls fail too, since they would pile up while each batch times out.
                 failed, self._waiting = batch + self._waiting, []
-                is_plain = isinstance(error, StoreUnavailable)
+                # Each caller gets a copy, since every raise adds to an exception's traceback.
+                is_ours = isinstance(error, StoreUnavailable)
                 for _, waiter in failed:
                     if not waiter.done():
-                        waiter.set_exception(type(error)(*error.args) if is_plain else error)
+                        waiter.set_exception(copy(error) if is_ours else error)
             else:
                 for (_, waiter), result in zip(batch, results, strict=True):
                     if not waiter.done():

@@ -1,7 +1,7 @@
 """Using PostgreSQL: a pool whose every call has a deadline, and the schema's version.
 
-A backend that waits for a lock does not notice that its client has gone. So no connection is
-simply dropped: its statement is cancelled first, and it counts toward the pool until then.
+A server process that waits for a lock does not notice that its client has gone. So a connection's
+statement is cancelled before it is closed, and it counts toward the pool's size until then.
 """
 
 import asyncio
@@ -76,7 +76,7 @@ async def apply_migrations(connection: Connection, seconds_each: float) -> list[
     # In another encoding, one user's device name could fail a statement that many share.
     if connection.get_settings().server_encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreMisconfigured(f"{NAME}: the database's encoding must be UTF8")
-    # Asked first, because even IF NOT EXISTS needs the right to create schemas.
+    # We look first, because even IF NOT EXISTS needs the right to create schemas.
     if await connection.fetchval("SELECT to_regnamespace('bridge') IS NULL"):
         await connection.execute("CREATE SCHEMA bridge")
     pending = pending_migrations(await schema_version(connection))
@@ -92,7 +92,7 @@ async def apply_migrations(connection: Connection, seconds_each: float) -> list[
     return [version for version, _ in pending]
 
 
-async def _leave_as_is(_connection: object) -> None:
+async def _no_reset(_connection: object) -> None:
     """We change no session state, so a reset on each release would be a wasted round trip."""
 
 
@@ -106,7 +106,7 @@ class Database:
     async def open(cls, url: str) -> Self:
         server = PostgresServer(url)
         async with transaction(server) as connection:
-            # A pooler invents the process id that it reports.
+            # A pooler such as PgBouncer reports a made-up process id, which is how we detect it.
             backend = await connection.fetchval("SELECT pg_backend_pid()")
             is_pooled = backend != connection.get_server_pid()
             await connection.execute("ROLLBACK")
@@ -120,11 +120,8 @@ class Database:
                 server_settings={"lock_timeout": str(_LOCK_TIMEOUT_MS)},
             )
 
-        return cls(
-            await asyncpg.create_pool(
-                connect=connect, min_size=0, max_size=POOL_SIZE, reset=_leave_as_is
-            )
-        )
+        pool = asyncpg.create_pool(connect=connect, min_size=0, max_size=POOL_SIZE, reset=_no_reset)
+        return cls(await pool)
 
     async def fetch(self, statement: str, *arguments: object) -> list[Any]:
         started = time.monotonic()

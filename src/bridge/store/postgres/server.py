@@ -1,7 +1,8 @@
-"""From a PostgreSQL URL to a connection with one of its hosts, or to the reason why not."""
+"""Connecting to one of the hosts of a PostgreSQL URL, and explaining why that fails."""
 
 import asyncio
 import ssl
+from functools import partial
 from typing import Any, TypeAlias
 
 import asyncpg
@@ -26,6 +27,7 @@ DRIVER_ERRORS = (
 
 Connection: TypeAlias = "asyncpg.Connection[Any]"
 
+_CONNECT_ERRORS = (*DRIVER_ERRORS, ValueError, OverflowError)
 _NEXT_HOST_DELAY = 0.3
 # These only tune libpq, and asyncpg would pass them to the server, which refuses them.
 _IGNORED_PARAMETERS = (
@@ -62,7 +64,7 @@ _PARAMETER_ERRORS = (
 
 
 def explain(error: BaseException, name: str = NAME) -> StoreUnavailable:
-    """Put a driver's error in words that quote nothing."""
+    """Describe a driver's error without quoting its text, which may hold a password."""
     for failure, reasons in (StoreMisconfigured, _MISCONFIGURED), (StoreUnavailable, _UNAVAILABLE):
         for kind, reason in reasons.items():
             if isinstance(error, kind):
@@ -102,39 +104,30 @@ class PostgresServer:
 
         asyncpg would give the whole time limit to a silent first host. Raises `StoreUnavailable`.
         """
+        connect = partial(asyncpg.connect, timeout=TIMEOUT, command_timeout=TIMEOUT, **options)
         untried = list(self._hosts)
         attempts: dict[asyncio.Task[Connection], tuple[str, str]] = {}
         failures: list[StoreUnavailable] = []
         try:
             while untried or attempts:
                 if untried:
-                    host = untried.pop(0)
-                    attempts[asyncio.create_task(self._connect_to(*host, options))] = host
+                    name, url = untried.pop(0)
+                    attempts[asyncio.create_task(connect(url))] = name, url
                 done, _ = await asyncio.wait(
                     attempts, timeout=_NEXT_HOST_DELAY, return_when=asyncio.FIRST_COMPLETED
                 )
                 for attempt in done:
-                    host = attempts.pop(attempt)
-                    if isinstance(failure := attempt.exception(), StoreUnavailable):
-                        failures.append(failure)
+                    name, url = attempts.pop(attempt)
+                    if isinstance(error := attempt.exception(), _CONNECT_ERRORS):
+                        failures.append(self._explain_refusal(name, error))
                     else:
-                        self._hosts.remove(host)
-                        self._hosts.insert(0, host)
+                        self._hosts.sort(key=lambda host: host[0] != name)
                         return attempt.result()
         finally:
             for attempt in attempts:
                 if not attempt.cancel() and not attempt.exception():
                     attempt.result().terminate()
         raise all_failed(NAME, failures) if len(failures) > 1 else failures[0]
-
-    async def _connect_to(self, name: str, url: str, options: dict[str, Any]) -> Connection:
-        try:
-            connection: Connection = await asyncpg.connect(
-                url, timeout=TIMEOUT, command_timeout=TIMEOUT, **options
-            )
-            return connection
-        except (*DRIVER_ERRORS, ValueError, OverflowError) as error:
-            raise self._explain_refusal(name, error) from None
 
     def _explain_refusal(self, name: str, error: Exception) -> StoreUnavailable:
         text = str(error)

@@ -1,4 +1,4 @@
-"""Redis's errors in our own words. Its texts may quote a key, and with it a cookie."""
+"""Describing Redis's errors in our own words, since its texts may quote a key with a cookie."""
 
 import re
 

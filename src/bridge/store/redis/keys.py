@@ -14,7 +14,7 @@ class Keys:
         return f"{self.prefix}:{{{user}}}:usage"
 
     def canary(self, instance: str) -> str:
-        """Vanishes only when Redis loses its data, or when the instance is gone."""
+        """A key that the instance keeps renewing. If it is missing, Redis has lost its data."""
         return f"{self.prefix}:canary:{instance}"
 
     def channel(self, instance: str) -> str:

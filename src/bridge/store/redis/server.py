@@ -1,4 +1,4 @@
-"""From a Redis URL to connections: plain or TLS, direct or through Sentinel."""
+"""Connecting to the server of a Redis URL: plain or TLS, direct or through Sentinel."""
 
 import asyncio
 import re
@@ -24,7 +24,7 @@ DRIVER_ERRORS = (exceptions.RedisError, OSError)
 _CONNECT_TIMEOUT = 1.5
 _SENTINEL_TIMEOUT = 0.4
 _SENTINEL_PORT = 26379
-# Whatever the URL says: we keep the deadlines, and nothing may be sent twice.
+# These override the URL, because we keep the deadlines ourselves and must send nothing twice.
 _FIXED_OPTIONS = {
     "protocol": 2,
     "decode_responses": False,
@@ -88,9 +88,8 @@ class _Sentinels:
             elif not state["is_master"] or state["is_sdown"] or state["is_odown"]:
                 failures.append(StoreUnavailable(f"{name}: it says that the master is down"))
             else:
-                self._clients.sort(
-                    key=lambda each: each[1] is not client
-                )  # Ask it first next time.
+                # The sentinel that answered is asked first next time.
+                self._clients.sort(key=lambda each: each[1] is not client)
                 return state["ip"], state["port"]
         raise all_failed(self._name, failures)
 
@@ -109,9 +108,7 @@ class RedisServer:
             raise failure
         try:
             options = self._read_options(url)
-            self._make: Callable[..., AbstractConnection] = options.pop(
-                "connection_class", Connection
-            )
+            self._make: Callable[..., Connection] = options.pop("connection_class", Connection)
             self._options = options | _FIXED_OPTIONS
             self._make(**self._options)
         except (ValueError, TypeError, exceptions.RedisError) as error:
@@ -158,7 +155,7 @@ class RedisServer:
         return False
 
     def describe(self, error: BaseException) -> StoreUnavailable:
-        """Put a driver's error in words that quote nothing."""
+        """Describe a driver's error without quoting its text, which may hold a cookie."""
         if isinstance(error, StoreUnavailable):
             return error
         failure = redis_errors.describe(self.name, error)

@@ -31,9 +31,7 @@ class RedisSessions:
     async def users(self, cookies: Sequence[str]) -> dict[str, str | None]:
         users: dict[str, str | None] = {}
         owners: dict[str, str] = {}
-        lookups = await self._client.pipeline(
-            [("GET", LOOKUP_PREFIX + cookie) for cookie in cookies]
-        )
+        lookups = await self._client.pipeline([("GET", LOOKUP_PREFIX + each) for each in cookies])
         for cookie, owner in zip(cookies, lookups, strict=True):
             if isinstance(owner, bytes) and is_uuid(user := owner.decode("latin-1")):
                 owners[cookie] = user
