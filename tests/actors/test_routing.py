@@ -2,11 +2,18 @@
 
 import asyncio
 import json
+import secrets
+import subprocess
 import time
+from pathlib import Path
 
+import psutil
 import pytest
+import redis
 
 from tests.support.deployment import MARKER, UNLIMITED
+from tests.support.process import BRIDGE
+from tests.support.servers import Redis
 from tests.support.wire import MAX_FRAME, Endpoint, eventually, message, new_id, pair, rest
 
 
@@ -112,7 +119,7 @@ async def test_each_senders_messages_keep_their_order(deploy):
         assert [m["payload"]["n"] for m in arrived if m["source"] == sender.id] == list(range(3000))
 
 
-async def test_a_newcomer_can_be_answered_the_moment_it_speaks(deploy):
+async def test_a_new_endpoint_can_be_answered_the_moment_it_speaks(deploy):
     deployment = deploy(**UNLIMITED, log_level="info", queue_messages=10_000)
     user, phone_id = deployment.login(), new_id()
     desktop = await Endpoint.join(deployment.a, user)
@@ -126,7 +133,9 @@ async def test_a_newcomer_can_be_answered_the_moment_it_speaks(deploy):
         await phone.socket.close()
 
 
-async def test_last_words_before_a_close_arrive_even_if_the_sender_returns_at_once(deployment):
+async def test_messages_sent_just_before_a_close_arrive_even_if_the_sender_returns_at_once(
+    deployment,
+):
     user, phone_id = deployment.login(), new_id()
     desktop = await Endpoint.join(deployment.a, user)
     sent = []
@@ -201,15 +210,61 @@ async def test_a_frame_that_only_our_fields_push_over_the_limit_is_refused(deplo
     assert len(phone.texts[-1]) == MAX_FRAME
 
 
-async def test_a_five_mebibyte_file_passes_in_one_burst_and_is_stored_nowhere(cluster):
-    desktop, phone = await pair(cluster)
-    chunk = MARKER + "A" * (192 * 1024 * 4 // 3 - 1000)
-    sent = [await desktop.send(phone, {"data": chunk}, method="file.chunk") for _ in range(27)]
-    assert [(await phone.receive())["message_id"] for _ in sent] == sent
+def places_that_hold(text, deployment, home):
+    """Search everything that an instance can write to. `home` is its only folder."""
+    postgres, instances = deployment.postgres, deployment.instances
+    dump = [postgres.bin / "pg_dump", postgres.url(deployment.database)]
+    postgres.sql("CHECKPOINT")
+    with redis.Redis.from_url(deployment.redis.url()) as client:
+        slow_log = [entry["command"] for entry in client.slowlog_get(-1)]
+        client.save()
+    opened = [f for each in instances for f in psutil.Process(each.process.pid).open_files()]
+    files = [*home.rglob("*"), *(Path(file.path) for file in opened if file.fd > 2)]
 
-    assert MARKER not in cluster.postgres.sql("TABLE bridge.endpoints", cluster.database)
-    redis = cluster.redis.client
-    assert all((redis.memory_usage(key) or 0) < 10_000 for key in redis.scan_iter())
+    def read(paths):
+        return (path.read_bytes() for path in paths if path.is_file())
+
+    places = {
+        "database": [subprocess.run(dump, capture_output=True, check=True).stdout],
+        "WAL": read((postgres.folder / "data/pg_wal").iterdir()),
+        "Redis values": read([deployment.redis.folder / "dump.rdb"]),
+        "slow log": slow_log,
+        "files": read(files),
+        "log": [(each.stdout() + each.stderr()).encode() for each in instances],
+    }
+    return {name for name, parts in places.items() if any(text.encode() in p for p in parts)}
+
+
+async def test_a_five_mebibyte_file_passes_in_one_burst_and_is_stored_nowhere(
+    private, own, certificate, tmp_path
+):
+    # This Redis puts every command in its slow log, and saves values as they are.
+    options = "--slowlog-log-slower-than 0 --slowlog-max-len 100000 --rdbcompression no"
+    command = "env", f"HOME={tmp_path}", f"TMPDIR={tmp_path}", *BRIDGE
+    deployment = private(
+        redis=own(Redis(*options.split())), tls=certificate, command=command, cwd=tmp_path
+    )
+    desktop, phone = await pair(deployment)
+
+    # Random text cannot be compressed, and the needle repeats so that any long excerpt holds it.
+    needle = f"needle-{secrets.token_hex(8)}"
+    sent = {}
+    for _ in range(27):
+        chunk = "".join(needle + secrets.token_urlsafe(730) for _ in range(260))
+        sent[await desktop.send(phone, {"data": chunk}, method="file.chunk")] = chunk
+    arrived = [await phone.receive() for _ in sent]
+    assert [(m["message_id"], m["payload"]["data"]) for m in arrived] == list(sent.items())
+    await eventually(lambda: len(deployment.records("message", result="delivered")) == len(sent))
+    assert places_that_hold(needle, deployment, tmp_path) == set()
+
+    # The search finds the same payload once it is planted. A method's name reaches the debug log.
+    deployment.postgres.sql(f"CREATE TABLE planted AS SELECT '{chunk}'", deployment.database)
+    deployment.redis.client.rpush("planted", chunk)
+    (tmp_path / "planted").write_text(chunk)
+    await desktop.send(phone, method=needle)
+    await eventually(lambda: deployment.records("message", method=needle))
+    everywhere = {"database", "WAL", "Redis values", "slow log", "files", "log"}
+    assert places_that_hold(needle, deployment, tmp_path) == everywhere
 
 
 async def test_debug_records_hold_each_messages_metadata(deployment):

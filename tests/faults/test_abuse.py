@@ -2,61 +2,94 @@
 
 import asyncio
 import time
+from contextlib import aclosing
 
 import pytest
 
 from tests.support import raw
-from tests.support.abuse import ABUSES, abuse, cap_memory
+from tests.support.abuse import ABUSES, abuse, cap_memory, writing
 from tests.support.deployment import User
 from tests.support.process import BRIDGE
-from tests.support.raw import CONTINUATION, PING, RawClient, frame
+from tests.support.raw import RawClient, frame
 from tests.support.wire import Endpoint, eventually, message, pair, rest
+
+# What docs/guarantees.md says that each abuse is told, in order.
+REFUSALS = {
+    "messages": ["rate_limited", 1008],
+    "large messages": ["rate_limited", 1008],
+    "invalid messages": ["invalid_message", "rate_limited", 1008],
+    "pings": ["rate_limited", 1008],
+    "empty fragments": ["rate_limited", 1008],
+    "one-byte fragments": ["invalid_message"],
+    "a huge frame's header": [1009],
+    "100,000 nested arrays": ["invalid_message"],
+    "unfinished requests and hellos": [1008, "dropped"],
+    "an endless cookie": [431],
+    "an endless body": [413],
+    "endless tiny chunks": [413],
+    "pipelined requests": [429],
+    "failed logins": [401],
+}
+
+
+@pytest.fixture
+def capped(shared):
+    deployment = shared(tls=False, count=1, log_level="info")
+    cap_memory(deployment.a)
+    return deployment
 
 
 @pytest.mark.parametrize("name", ABUSES)
-async def test_abuse_stays_in_bounds_and_a_bystander_loses_nothing(shared, name):
-    deployment = shared(tls=False, count=1, log_level="info")
-    cap_memory(deployment.a)
-    desktop, phone = await pair(deployment)
-    before = deployment.a.resident_bytes()
-    abusing = asyncio.create_task(abuse(name, deployment.a, deployment.login(), 1.5))
-    while not abusing.done():
-        await desktop.reaches(phone)
-        await phone.reaches(desktop)
-        assert deployment.a.resident_bytes() - before < 40 << 20
-        await asyncio.sleep(0.01)
-    await abusing
+async def test_a_bystander_keeps_talking_during_abuse_and_memory_stays_bounded(capped, name):
+    desktop, phone = await pair(capped)
+    before = capped.a.resident_bytes()
+    abusing = asyncio.create_task(abuse(name, capped.a, capped.login(), 30))
+    try:
+        # These take at least 1.5 s, and the abuse goes on until the last has come back.
+        for _ in range(75):
+            await desktop.reaches(phone)
+            await phone.reaches(desktop)
+            assert capped.a.resident_bytes() - before < 40 << 20
+            assert not abusing.done(), abusing.exception() or "the bystander made no progress"
+            await asyncio.sleep(0.02)
+    finally:
+        abusing.cancel()
+        await asyncio.wait([abusing])
 
 
-async def test_frames_that_carry_nothing_count_as_abuse_too(cluster):
-    async def keep_sending(opening, noise):
-        client = await RawClient.join(cluster.a, cluster.login())
-        client.write(opening)
-        closing = asyncio.create_task(client.close_code())
-        while not closing.done():
-            client.write(noise * 200)
-            await asyncio.sleep(0.05)
-        return await closing
-
-    async with asyncio.timeout(30):
-        codes = await asyncio.gather(
-            keep_sending(b"", frame(b"", PING)),
-            keep_sending(frame(b"", fin=False), frame(b"", CONTINUATION, fin=False)),
-        )
-    assert codes == [1008, 1008]
+@pytest.mark.parametrize("name", ABUSES)
+async def test_each_abuse_gets_its_documented_refusal(capped, name):
+    told = []
+    replies = ABUSES[name].answers(capped.a, capped.login())
+    async with asyncio.timeout(30), aclosing(replies):
+        async for reply in replies:
+            if reply not in told:
+                told.append(reply)
+            if len(told) == len(REFUSALS[name]):
+                break
+    assert told == REFUSALS[name]
 
 
-async def test_dawdling_sockets_are_dropped_and_cannot_use_up_the_files(private):
+async def test_a_flooder_that_does_not_read_its_errors_is_closed_with_1013(capped):
+    def closes():
+        return capped.a.metric("bridge_closes_total", code="1013")
+
+    before, client = closes(), await RawClient.join(capped.a, capped.login())
+    with writing(client, frame(b"{") * 50_000, pause=0):
+        await eventually(lambda: closes() > before)
+    assert await client.close_code() == 1013
+
+
+async def test_unfinished_requests_are_dropped_and_cannot_use_up_the_files(private):
     limited = ("sh", "-c", 'ulimit -n 200 && exec "$@"', "-", *BRIDGE)
     deployment = private(count=1, command=limited)
-    dawdlers = []
     for _ in range(400):
-        dawdlers.append(await RawClient.dial(deployment.a))
-        dawdlers[-1].write(b"GET /healthz HTTP/1.1\r\nX-Slow: ")
+        client = await RawClient.dial(deployment.a)
+        client.write(b"GET /healthz HTTP/1.1\r\nX-Slow: ")
     desktop, phone = await pair(deployment)
     await desktop.reaches(phone)
     async with asyncio.timeout(20):
-        assert await dawdlers[-1].reader.read() == b""
+        assert await client.reader.read() == b""
 
 
 async def test_oversized_cookies_and_bodies_are_answered(cluster):
