@@ -1,5 +1,5 @@
 # promtool test rules ops/alerts.test.yaml
-# Each alert is quiet at first, and then fires for the sick series alone.
+# Each alert is quiet at first, and then fires only for the unhealthy series.
 rule_files: [alerts.yaml]
 
 tests:
@@ -93,6 +93,21 @@ tests:
             exp_annotations:
               summary: A router actor crashed on a
               runbook: docs/runbook.md#bridgeactorcrashed
+
+  - name: a task's new crash, but not an old one
+    interval: 1m
+    input_series:
+      - {series: 'bridge_task_crashes_total{instance="a",task="lease_renewals"}', values: 0x15 1x15}
+      - {series: 'bridge_task_crashes_total{instance="a",task="pings"}', values: 3x30}
+    alert_rule_test:
+      - {alertname: BridgeTaskCrashed, eval_time: 15m}
+      - alertname: BridgeTaskCrashed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, task: lease_renewals, severity: warning}
+            exp_annotations:
+              summary: The background task lease_renewals crashed on a
+              runbook: docs/runbook.md#bridgetaskcrashed
 
   - name: a stuck directory, but not a slow phone
     interval: 1m

@@ -48,6 +48,13 @@ groups:
           summary: "A {{ $labels.kind }} actor crashed on {{ $labels.instance }}"
           runbook: docs/runbook.md#bridgeactorcrashed
 
+      - alert: BridgeTaskCrashed
+        expr: increase(bridge_task_crashes_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The background task {{ $labels.task }} crashed on {{ $labels.instance }}"
+          runbook: docs/runbook.md#bridgetaskcrashed
+
       # One phone on a bad link is no incident, so connections do not count.
       - alert: BridgeMailboxStuck
         expr: bridge_mailbox_oldest_age_seconds{kind!="connection"} > 1

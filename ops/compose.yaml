@@ -62,7 +62,7 @@ services:
 
   redis:
     image: redis:7-alpine
-    # Nothing in it outlives a minute, so nothing is saved.
+    # Every key expires soon, so nothing is saved to disk.
     command: [redis-server, --save, "", --maxmemory-policy, noeviction, --requirepass, "${STORE_PASSWORD}"]
     restart: unless-stopped
 
