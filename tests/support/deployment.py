@@ -21,6 +21,7 @@ COOKIE_MARKER = "c00c1e5e"
 PUBLIC_URL = "https://monkeycode.example.com"
 
 BRISK = {"heartbeat_interval": 0.5, "heartbeat_timeout": 1.5, "lease_ttl": 3}
+DEFAULT_TIMING = dict.fromkeys(BRISK)
 UNLIMITED = {
     "endpoint_message_rate": 1e9,
     "user_message_rate": 1e9,

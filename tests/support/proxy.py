@@ -32,8 +32,9 @@ def subscribers(link):
 
 
 class Proxy:
-    def __init__(self, target_port, delay=0.0):
-        """`delay` applies in each direction, and may be changed at any time."""
+    def __init__(self, target_port, delay=0.0, rate=None):
+        """`delay`, and `rate` in bytes a second over all links, apply in each direction."""
+        self.rate, self._busy_until = rate, [0.0, 0.0]
         self.target_port, self.delay, self.port = target_port, delay, free_port()
         self.subscriptions = 0
         self.lost_replies = 0
@@ -123,6 +124,10 @@ class Proxy:
             while True:
                 due, data = await in_flight.get()
                 await asyncio.sleep(due - self._loop.time())
+                if self.rate:
+                    start = max(self._loop.time() - 0.005, self._busy_until[is_request])
+                    self._busy_until[is_request] = end = start + len(data) / self.rate
+                    await asyncio.sleep(end - self._loop.time())
                 await link.flowing.wait()
                 if writer.is_closing():
                     raise ConnectionResetError
