@@ -1,6 +1,6 @@
 """The registry: each user's endpoints, kept permanently."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -22,6 +22,7 @@ class Endpoint(Struct, frozen=True, gc=False):
     updated_at: int
     revoked_at: int
     last_seen_at: int
+    generation: int = 0  # Of the latest hello.
 
 
 COLUMNS = Endpoint.__struct_fields__
@@ -46,6 +47,9 @@ class Registry(Protocol):
 
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
         """At least the active endpoints and those named by `also`; with `revoked`, all."""
+
+    async def load_many(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Roster]:
+        """Like `load`, for each user and what else to load of theirs."""
 
     async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
         """Write one endpoint and the new revision, if the user's revision is still `read_at`."""

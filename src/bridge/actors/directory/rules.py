@@ -54,10 +54,11 @@ def register(roster: Roster, machine: str, now: Moment, hello: Hello, limit: int
         if roster.stored >= MAX_STORED_ENDPOINTS:
             raise RegistryFull
         reported |= dict.fromkeys(("created_at", "updated_at", "last_seen_at"), now.time)
+        reported["generation"] = now.revision
         return Endpoint(machine, alias=None, status="active", revoked_at=0, **reported)
     if known.status == "revoked":
         raise EndpointRevoked
-    return replace(_updated(known, now, **reported), last_seen_at=now.time)
+    return replace(_updated(known, now, **reported), last_seen_at=now.time, generation=now.revision)
 
 
 def rename(roster: Roster, machine: str, now: Moment, *, alias: str | None) -> Endpoint:

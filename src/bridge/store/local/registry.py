@@ -1,6 +1,6 @@
 """The registry in SQLite, for `bridge dev`. Its calls are short enough to run on the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import astuple
 
@@ -31,6 +31,9 @@ class SqliteRegistry:
         with self._transaction() as sql:
             rows = sql.execute(_LOAD, (user,)).fetchall()
         return Roster(revision, {row[0]: Endpoint(*row) for row in rows}, len(rows))
+
+    async def load_many(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Roster]:
+        return {user: await self.load(user) for user in wanted}
 
     async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
         with self._transaction() as sql:

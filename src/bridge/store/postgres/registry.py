@@ -4,7 +4,7 @@ Statements lock rows in the order of their keys, so that instances cannot deadlo
 as text: asyncpg would look other array types up first, in statements that a pooler may split.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from time import monotonic
 
@@ -85,6 +85,10 @@ class PostgresRegistry:
 
     async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
         return await (self._load_all if revoked else self._load_active)((user, also))
+
+    async def load_many(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Roster]:
+        rosters = await self._load_many(list(wanted.items()), revoked=False)
+        return dict(zip(wanted, rosters, strict=True))
 
     async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
         return await self._save(_Change(user, read_at, revision, endpoint))

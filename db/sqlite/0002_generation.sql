@@ -1,0 +1,2 @@
+-- As in ../0002_generation.sql.
+ALTER TABLE endpoints ADD COLUMN generation INTEGER NOT NULL DEFAULT 0
