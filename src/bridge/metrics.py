@@ -13,6 +13,7 @@ ACTOR_KINDS = ("connection", "directory", "router", "pubsub")
 TASKS = (
     *("pings", "lease_renewals", "login_checks", "revision_checks", "lease_releases"),
     *("last_seen_updates", "audit_checks", "usage_sharing", "loop_lag"),
+    *("roster_recovery", "lease_recovery"),
     *("main_port", "ops_port", "tls_reload", "memory_release"),
 )
 STORES = ("postgres", "redis", "sessions")
@@ -30,6 +31,10 @@ class Counter:
 
     def __init__(self) -> None:
         self.value = 0
+
+
+class Gauge(Counter):
+    __slots__ = ()
 
 
 class Histogram:
@@ -72,6 +77,11 @@ def _counter(name: str, meaning: str, **labels: Iterable[str]) -> Family[Counter
     series = {key: Counter() for key in _combinations(labels)}
     FAMILIES.append(family := Family(f"bridge_{name}_total", meaning, tuple(labels), series))
     return family
+
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    FAMILIES.append(Family(f"bridge_{name}", meaning, (), {(): (gauge := Gauge())}))
+    return gauge
 
 
 def _histogram(
@@ -158,6 +168,13 @@ subscription_losses = _counter("subscription_losses", "Times the subscription wa
 probe_latency = _histogram(
     "subscription_probe_seconds", "Time for a probe to come back over the subscription."
 ).of()
+data_losses = _counter("redis_data_losses", "Times Redis may have lost or set back data.").of()
+suspended_users = _gauge("suspended_users", "Users whose messages are refused until recovery.")
+link_gaps = _counter("link_gaps", "Times that messages to another instance were found lost.").of()
+silent_links = _gauge("silent_links", "Instances that have stopped answering this one.")
+credit_waits = _counter("credit_waits", "Times that a link began to wait for credit.").of()
+credit_budget = _gauge("credit_budget_bytes", "Credit that this instance shares among senders.")
+bus_unreadable = _counter("bus_unreadable", "Unreadable items on this instance's channel.").of()
 
 loop_lag = _histogram("event_loop_lag_seconds", "How late the event loop ran a timer.").of()
 logs_dropped = _counter("log_records_dropped", "Log records lost to a stalled reader.").of()

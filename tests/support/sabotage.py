@@ -3,14 +3,15 @@
 Each bug replaces one function. If that no longer exists, the bridge does not start.
 """
 
-import asyncio
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest.mock import patch
 
+from bridge.actors.messages import Undeliverable
+from bridge.actors.pubsub.outbound import OutboundLink
 from bridge.cli import main
-from bridge.store.errors import StoreUnavailable
+from bridge.protocol.problems import SERVICE_UNAVAILABLE
 
 POISON = "poison"
 COMMAND = (sys.executable, "-m", "tests.support.sabotage")
@@ -40,14 +41,26 @@ def crashing_while_broken(check_logins):
     return checked
 
 
-def retrying(publish):
-    async def insist(bus, batches):
-        try:
-            return await publish(bus, batches)
-        except StoreUnavailable:
-            return await publish(bus, batches)
+def keeping_superseded(detach):
+    return lambda table, generation, close=None: close or detach(table, generation)
 
-    return lambda bus, batches: asyncio.ensure_future(insist(bus, batches))
+
+def assuming_lost(action):
+    """When reports are late, act on each unsettled parcel as if it had not arrived."""
+
+    def wrap(reopen):
+        def hasty(link):
+            for parcel, _, published_at in link._unsettled if link._is_open else ():
+                action(link, parcel, published_at)
+            reopen(link)
+
+        return hasty
+
+    return wrap
+
+
+def deny(link, parcel, _published_at):
+    link._router.tell(Undeliverable(parcel, SERVICE_UNAVAILABLE))
 
 
 BUGS = {
@@ -57,12 +70,14 @@ BUGS = {
     "crashing-pubsub": ("actors.pubsub.actor.PubSubActor.receive", crashing_on_poison),
     "crashing-task": ("actors.heartbeat.Heartbeat.check_logins", crashing_while_broken),
     # A connection that has lost its lease stays open.
-    "old-connection-kept": (
-        "actors.router.table.RouteTable.reason_to_close",
-        lambda _: lambda *_: None,
+    "old-connection-kept": ("actors.router.table.RouteTable.detach", keeping_superseded),
+    "retried-publish": (
+        "actors.pubsub.outbound.OutboundLink._reopen",
+        assuming_lost(OutboundLink.add),
     ),
-    # A publish whose reply was lost is sent again.
-    "retried-publish": ("store.redis.bus.RedisBus.publish", retrying),
+    "untrue-error": ("actors.pubsub.outbound.OutboundLink._reopen", assuming_lost(deny)),
+    # After an outage, routing goes on with the leases from before it.
+    "leases-not-read-again": ("actors.router.table.RouteTable.suspend", lambda _: lambda *_: None),
 }
 
 if __name__ == "__main__":

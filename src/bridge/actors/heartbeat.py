@@ -71,7 +71,7 @@ class Heartbeat:
         generations = {each.user: each.claimed for each in users}
         expiries = await self._stores.leases.renew(generations, self._current_routing()[0])
         for each, in_ms in zip(users, expiries, strict=True):
-            if 0 < in_ms / 1000 < self._settings.heartbeat_interval:
+            if 0 < in_ms / 1000 < self._settings.heartbeat_interval and each.attached:
                 each.attached[0].directory.tell(messages.LeaseExpiring(in_ms))
 
     async def check_logins(self, users: list[ConnectedUser]) -> None:
@@ -85,7 +85,7 @@ class Heartbeat:
     async def check_revisions(self, users: list[ConnectedUser]) -> None:
         revisions = await self._stores.registry.revisions([each.user for each in users])
         for each in users:
-            if (revision := revisions.get(each.user, 0)) > each.revision:
+            if (revision := revisions.get(each.user, 0)) > each.revision and each.attached:
                 each.attached[0].directory.offer(messages.RegistryChanged(revision))
 
 

@@ -20,7 +20,7 @@ from bridge.protocol.codes import CloseCode
 from bridge.protocol.envelope import stamped_id
 from bridge.protocol.frames import Hello, Problem
 from bridge.protocol.rest import ManagedEndpoint
-from bridge.store.leases import Presence
+from bridge.store.leases import Presence, Takeover
 from bridge.store.registry import Roster
 
 # 1. Joining.
@@ -54,10 +54,21 @@ class NewRoster(Struct):
     roster: Roster
 
 
-class AwaitFence(Ask[None]):
-    """Directory to pub/sub: answer once these instances can no longer use an old lease."""
+class Fence(Struct):
+    """Directory to pub/sub: say when no instance can use the leases that this takeover ended."""
 
-    instances: list[str]
+    takeover: Takeover
+    directory: "Directory"
+    subject: (
+        "Connection | tuple[AboutEndpoint, ManagedEndpoint]"  # Who waits. It comes back unread.
+    )
+
+
+class FenceEnded(Struct):
+    """Pub/sub to directory. A fence fails if this instance loses Redis meanwhile."""
+
+    subject: "Connection | tuple[AboutEndpoint, ManagedEndpoint]"
+    has_passed: bool
 
 
 # `Presence` goes from pub/sub to the router and on to the directory: all of one user's leases.
@@ -89,9 +100,10 @@ class Parcel(Struct, array_like=True, tag=0, gc=False):
     target: str
     routed_at: float
     frames: list[bytes]
-    # The router sets these two when the target is on another instance.
-    target_generation: int = 0
+    target_generation: int = 0  # Set only if the target is on another instance.
+    # That instance sets these on arrival: whose link brought the parcel, and its number there.
     origin: str = ""
+    number: int = 0
 
     @property
     def size(self) -> int:
@@ -104,15 +116,26 @@ class Parcel(Struct, array_like=True, tag=0, gc=False):
         return replace(self, frames=self.frames[:count]), replace(self, frames=self.frames[count:])
 
 
+class Forward(Struct, gc=False):
+    """Router to pub/sub: send this parcel to another instance."""
+
+    instance: str
+    parcel: Parcel
+
+    @property
+    def size(self) -> int:
+        return self.parcel.size
+
+
 class Undeliverable(Struct):
-    """Connection or pub/sub to router: tell this parcel's sender that it was not delivered."""
+    """To the router, and on to pub/sub if the parcel came from there: its sender must be told."""
 
     parcel: Parcel
     problem: Problem
 
 
-class Refused(Struct, array_like=True, tag=1, gc=False):
-    """Router to the sender's connection, through pub/sub if that is on another instance."""
+class Refused(Struct, gc=False):
+    """Through the router to the sender's connection: write an error for each of these."""
 
     user: str
     generation: int
@@ -120,32 +143,22 @@ class Refused(Struct, array_like=True, tag=1, gc=False):
     problem: Problem
 
 
-class Barrier(Struct, array_like=True, tag=2, gc=False):
-    """From another instance to the router: say when all that came before has been handled."""
-
-    origin: str
-    token: int
+class Flush(Struct, gc=False):
+    """Pub/sub to router, and back once all before it has been written, queued or refused."""
 
 
-class BarrierAck(Struct, array_like=True, tag=3, gc=False):
-    """The answer. The router first sends it to itself, to let the connections have their turn."""
+class Throttle(Struct, gc=False):
+    """Pub/sub through the router to a connection: stop reading, or go on. A link lacks credit."""
 
-    origin: str
-    token: int
-
-
-class Publish(Struct, gc=False):
-    """Router to pub/sub: send this to another instance."""
-
-    instance: str
-    item: Parcel | Refused | Barrier | BarrierAck
-    size: int = 0
+    user: str
+    generation: int
+    is_on: bool
 
 
-class Trusted(Struct, gc=False):
-    """Pub/sub to router: no lease change has been missed, so route until this monotonic time."""
+class Overdue(Struct):
+    """Pub/sub to router: nothing is known of these parcels, and the grace has passed."""
 
-    until: float
+    parcels: list[Parcel]
 
 
 # 3. Staying alive. The heartbeat is a supervised task, which learns all it needs from the router.
@@ -156,6 +169,7 @@ class ConnectedUser(Struct, gc=False):
     revision: int
     attached: list[Attach]
     claimed: list[int]  # The generations whose leases the router has seen.
+    is_verified: bool  # Whether the registry has just confirmed these connections.
 
 
 class ListUsers(Ask[list[ConnectedUser]]):
@@ -184,7 +198,41 @@ class RegistryChanged(Struct, gc=False):
     revision: int
 
 
-# 4. Management: from the REST handlers to the directory.
+# 4. Outages of Redis. The recovery is two supervised tasks, which the router gives their work.
+
+
+class Trusted(Struct, gc=False):
+    """Pub/sub to router: a probe came back, so it is safe to route until this monotonic time."""
+
+    until: float
+
+
+class Suspended(Struct, gc=False):
+    """Pub/sub to router: the subscription has failed, so lease changes may be missed from now."""
+
+    reason: str
+
+
+class Subscribed(Struct, gc=False):
+    """Pub/sub to router: there is a new subscription. Each user's leases must be read again."""
+
+    may_have_lost_data: bool
+
+
+class ListSuspended(Ask[tuple[int, list[ConnectedUser]]]):
+    """Recovery to router: wait for some users to recover, and a count of the interruptions."""
+
+    needs_roster: bool
+
+
+class Verified(Struct):
+    """Recovery to router: these users' rosters, as read after that many interruptions."""
+
+    interruptions: int
+    rosters: dict[str, Roster]
+
+
+# 5. Management: from the REST handlers to the directory.
 
 
 class ListEndpoints(Ask[list[ManagedEndpoint]]):
@@ -211,7 +259,7 @@ class Restore(AboutEndpoint):
     pass
 
 
-# 5. Leaving.
+# 6. Leaving.
 
 
 class Close(Struct, gc=False):
@@ -236,11 +284,10 @@ class Detach(Struct):
 
 
 class Settle(Struct):
-    """Router to pub/sub: find out whether these instances refuse a connection's last messages."""
+    """Router to pub/sub: wait for the other instances' reports on a connection's messages."""
 
     user: str
     generation: int
-    instances: tuple[str, ...]
 
 
 class Settled(Struct):
@@ -253,13 +300,15 @@ class Settled(Struct):
 
 # What each actor accepts from the others.
 
-ToConnection = Parcel | Welcomed | NewSnapshot | Refused | Ping | CheckDeadline | Close
+ToConnection = Parcel | Welcomed | NewSnapshot | Refused | Throttle | Ping | CheckDeadline | Close
 Request = Join | ListEndpoints | AboutEndpoint
-ToDirectory = Request | Leave | Presence | LeaseExpiring | RegistryChanged
-ToRouter = (Parcel | Undeliverable | Refused | Barrier | BarrierAck | Trusted | Presence) | (
-    Attach | NewRoster | Detach | Settled | ListUsers
+ToDirectory = Request | Leave | Presence | FenceEnded | LeaseExpiring | RegistryChanged
+ToRouter = (
+    (Parcel | Undeliverable | Refused | Flush | Throttle | Overdue)
+    | (Attach | NewRoster | Presence | Detach | Settled | ListUsers)
+    | (Trusted | Suspended | Subscribed | ListSuspended | Verified)
 )
-ToPubSub = Publish | AwaitFence | Settle
+ToPubSub = Forward | Undeliverable | Flush | Fence | Settle
 
 Connection = Address[ToConnection]
 Directory = Address[ToDirectory]

@@ -1,8 +1,8 @@
 """Builds one instance's actors and tasks, hands each its addresses, and restarts them.
 
 Connections and directories are made on demand, and a crash of one affects no other user. The router
-and the pub/sub actor restart together, and all connections and directories end with them, so that
-no route outlives a gap in the subscription. A task that crashes is restarted alone.
+and the pub/sub actor restart together, and all connections and directories end with them, since
+their routes and links are lost. A task that crashes is restarted alone.
 """
 
 import asyncio
@@ -14,19 +14,21 @@ from time import monotonic
 from typing import Any
 
 from bridge import metrics
+from bridge.actors import recovery
 from bridge.actors.connection.actor import ConnectionActor, ConnectionServices
 from bridge.actors.connection.send_queue import QueueBudget
 from bridge.actors.connection.socket import Socket
 from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.directory.state import DirectoryServices
 from bridge.actors.heartbeat import Heartbeat
-from bridge.actors.messages import Close, Directory
-from bridge.actors.pubsub.actor import PubSubActor
+from bridge.actors.messages import Close, Directory, Router
+from bridge.actors.pubsub.actor import REPORT_SECONDS, PubSubActor
 from bridge.actors.pubsub.subscription import SubscriptionStatus
 from bridge.actors.rates import RateLimiter
 from bridge.actors.restarts import FIRST_DELAY, CrashHistory, keep_running
 from bridge.actors.router.actor import RouterActor
 from bridge.actors.router.outcomes import Outcomes
+from bridge.actors.router.tables import RouteTables
 from bridge.actors.runtime import Actor, Scheduler
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
@@ -52,9 +54,7 @@ class Supervisor:
         self._outcomes = Outcomes(is_verbose=settings.log_level == "debug")
         self._writer = AuditedWriter(stores.registry)
         self._write_behind = WriteBehind(stores.registry, stores.leases, settings.lease_ttl)
-        self._heartbeat = heartbeat = Heartbeat(
-            settings, stores, self._write_behind, lambda: (self._instance, self._router)
-        )
+        self._heartbeat = heartbeat = Heartbeat(settings, stores, self._write_behind, self._routing)
         self._directories: dict[str, DirectoryActor] = {}
         self._crashes: defaultdict[str, CrashHistory] = defaultdict(CrashHistory)
         self._tasks: list[asyncio.Task[None]] = []
@@ -65,6 +65,12 @@ class Supervisor:
         self.supervise("lease_renewals", partial(heartbeat.repeat, heartbeat.renew_leases))
         self.supervise("login_checks", partial(heartbeat.repeat, heartbeat.check_logins))
         self.supervise("revision_checks", partial(heartbeat.repeat, heartbeat.check_revisions))
+        self.supervise(
+            "roster_recovery", partial(recovery.read_rosters, stores.registry, self._routing)
+        )
+        self.supervise(
+            "lease_recovery", partial(recovery.reclaim_leases, stores.leases, self._routing)
+        )
         self.supervise("lease_releases", self._write_behind.write_releases)
         self.supervise("last_seen_updates", self._write_behind.write_last_seen)
         self.supervise("audit_checks", self._writer.check_unconfirmed)
@@ -96,15 +102,18 @@ class Supervisor:
         """Keep `work` running until shutdown. `name` is one of `metrics.TASKS`."""
         self._tasks.append(asyncio.create_task(keep_running(name, work, self._crashes[name])))
 
+    def _routing(self) -> tuple[str, Router]:
+        return self._instance, self._router
+
     def _start_routing(self) -> None:
         stores, outcomes, self._restart = self.stores, self._outcomes, None
         self._instance = name = secrets.token_hex(8)
+        grace = self.settings.outage_grace
         self._pubsub = pubsub = PubSubActor(
-            self.scheduler, name, stores.bus, outcomes, self.subscription
+            self.scheduler, name, stores.bus, outcomes, self.subscription, grace
         )
-        self._router = router = RouterActor(
-            self.scheduler, name, pubsub, outcomes, self._heartbeat.slots
-        )
+        tables = RouteTables(name, self._heartbeat.slots, grace, self._write_behind.release)
+        self._router = router = RouterActor(self.scheduler, tables, pubsub, outcomes)
         pubsub.start(router)
         self._for_connections = ConnectionServices(
             self.settings, router, self.directory_of, self.limiter, self.queue_budget, outcomes
@@ -138,6 +147,7 @@ class Supervisor:
         deadline = monotonic() + SHUTDOWN_SECONDS
         while monotonic() < deadline and not self._is_idle():
             await asyncio.sleep(0.02)
+        await asyncio.sleep(2 * REPORT_SECONDS)  # Other instances are owed our last reports.
 
         for kind in self.scheduler.kinds.values():
             for actor in list(kind.live):

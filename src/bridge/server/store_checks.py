@@ -21,6 +21,7 @@ from bridge.store.postgres.server import NAME, TIMEOUT, PostgresServer
 from bridge.store.production import redis_client
 from bridge.store.redis.bus import RedisBus
 from bridge.store.redis.client import RedisClient, Refusal
+from bridge.store.redis.continuity import Continuity
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import RedisLeases
 from bridge.store.redis.sessions import LOOKUP_PREFIX, RedisSessions
@@ -131,15 +132,21 @@ async def _info(client: RedisClient) -> dict[str, str]:
 
 async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
     user, machine, instance = str(uuid4()), str(uuid4()), f"check-{uuid4().hex}"
-    bus, leases = RedisBus(client, keys), RedisLeases(client, keys, _LEASE_TTL)
+    continuity = Continuity(client, keys)
+    bus, leases = (
+        RedisBus(client, keys, continuity),
+        RedisLeases(client, keys, _LEASE_TTL, continuity),
+    )
     subscription = await bus.subscribe(instance)
     try:
         await subscription.verify()
         client.accepted(await bus.publish({instance: b"check"}))
-        await leases.claim(user, machine, 1, instance)
-        await leases.renew({user: [1]}, instance)
+        for generation in 1, 2:  # The second replaces the first, which takes one more command.
+            await leases.claim(user, machine, generation, instance, generation - 1)
+        await leases.renew({user: [2]}, instance)
         await leases.read(user)
-        await leases.release([(user, machine, 1)])
+        await leases.release([(user, machine, 2)])
+        await client.call("EXPIRE", keys.canary(instance), 10)
         # The refund makes the script delete a bucket, which takes one more command.
         await RedisUsage(client, keys).add(user, {"spent": 1, "refunded": -5}, 0)
         # Redis may hold the scripts today, but they must be loaded again after it restarts.

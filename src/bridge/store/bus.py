@@ -6,9 +6,15 @@ from typing import Protocol
 
 from bridge.store.leases import Presence
 
+# An instance that has been away for longer than this must take a new name.
+LONGEST_ABSENCE = 600.0
+
 
 class Subscription(Protocol):
     """It never skips a message and goes on. After a loss it fails, or stays silent for good."""
+
+    # Whether leases may have been lost or set back since this instance's last subscription.
+    may_have_lost_data: bool
 
     async def receive(self) -> bytes | Presence:
         """The next thing published to this instance. Raises `StoreUnavailable`."""

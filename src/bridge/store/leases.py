@@ -5,7 +5,7 @@ generation cannot take a lease. An ended lease is kept for a while, so that this
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ class Lease(Struct, frozen=True, gc=False):
     instance: str  # Empty once the lease has ended.
     seen_at: int
     revoked: bool = False
+    expired: bool = False  # It was not renewed in time. Its instance may still reclaim it.
 
 
 class Presence(Struct, frozen=True):
@@ -32,6 +33,18 @@ class Presence(Struct, frozen=True):
 class Takeover(Struct, frozen=True):
     replaced: bool  # Whether this call ended a live lease.
     instances_to_fence: list[str]  # These may not know yet that they lost a lease of this user.
+    longest_wait: float = 0.0  # After so many seconds they have found out, or stopped routing.
+    least_wait: float = 0.0  # Redis lost data lately, so unknown instances may need this long.
+
+    @property
+    def needs_fence(self) -> bool:
+        return bool(self.instances_to_fence or self.least_wait)
+
+
+class Reclaim(NamedTuple):
+    user: str
+    connections: list[tuple[str, int]]  # Machine ids and generations.
+    is_verified: bool  # Whether the registry has shown that none was revoked or replaced.
 
 
 class Leases(Protocol):
@@ -42,10 +55,21 @@ class Leases(Protocol):
     later. So does the caller of a claim or renewal that did not succeed.
     """
 
-    async def claim(self, user: str, machine: str, generation: int, instance: str) -> Takeover:
-        """Take the lease, unless the same or a newer generation is known."""
+    async def claim(
+        self, user: str, machine: str, generation: int, instance: str, previous: int
+    ) -> Takeover:
+        """Take the lease, unless the same or a newer generation is known.
 
-    async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
+        `previous` is the generation of the endpoint's last hello in the registry, or 0.
+        """
+
+    async def reclaim(self, reclaims: Sequence[Reclaim], instance: str) -> None:
+        """Renew or revive this instance's leases, and send it each user's `Presence`.
+
+        A lease that was released stays so. One that is not on record is taken only if verified.
+        """
+
+    async def revoke(self, user: str, machine: str, generation: int, previous: int) -> Takeover:
         """End any older lease, and keep older claims out."""
 
     async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:

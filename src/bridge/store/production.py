@@ -14,6 +14,7 @@ from bridge.store.postgres import database as postgres
 from bridge.store.postgres.registry import PostgresRegistry
 from bridge.store.redis.bus import RedisBus
 from bridge.store.redis.client import RedisClient
+from bridge.store.redis.continuity import Continuity
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import RedisLeases
 from bridge.store.redis.server import RedisServer
@@ -33,6 +34,7 @@ def redis_client(settings: Settings, store: Literal["redis", "sessions"]) -> Red
 async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
     own, theirs = redis_client(settings, "redis"), redis_client(settings, "sessions")
     keys, sessions = Keys(settings.redis_prefix), RedisSessions(theirs)
+    continuity = Continuity(own, keys)
     with closing(own), closing(theirs):
         await migrate(settings)
         # Any GET shows that Redis answers. PING would need one more right in its ACL.
@@ -43,8 +45,8 @@ async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
         async with aclosing(database):
             yield Stores(
                 PostgresRegistry(database),
-                RedisLeases(own, keys, settings.lease_ttl),
-                RedisBus(own, keys),
+                RedisLeases(own, keys, settings.lease_ttl, continuity),
+                RedisBus(own, keys, continuity),
                 RedisUsage(own, keys),
                 sessions,
             )

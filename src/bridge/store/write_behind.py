@@ -30,7 +30,6 @@ class WriteBehind:
     def release(self, user: str, machine: str, generation: int) -> None:
         self._releases.append(((user, machine, generation), monotonic()))
         self._has_releases.set()
-        self.mark_seen(user, machine, self._registry.now())
 
     def mark_seen(self, user: str, machine: str, at: int) -> None:
         self._last_seen[user, machine] = max(at, self._last_seen.get((user, machine), 0))

@@ -83,7 +83,7 @@ class ConnectionActor(Actor[Message]):
 
     __slots__ = (
         *("_services", "_socket", "_cookie", "_debts", "_state", "_timer", "_directory"),
-        *("_abandoned", "_inbound", "_unhandled", "_early", "_queue"),
+        *("_abandoned", "_inbound", "_unhandled", "_throttles", "_early", "_queue"),
     )
     _inbound: Inbound  # From the welcome on.
 
@@ -104,6 +104,7 @@ class ConnectionActor(Actor[Message]):
         self._directory: Directory | None = None
         self._abandoned: asyncio.Event | None = None  # Only while joining.
         self._unhandled = 0  # Bytes of input in the mailbox.
+        self._throttles = 0  # How many links to other instances want us to stop reading.
         self._early: list[Message] | None = None  # Frames that came before the welcome.
         self._queue: SendQueue | None = None  # While joining, or while the socket is full.
         self._timer.start(states.DEADLINE_ON_ENTRY[AWAITING_HELLO])
@@ -167,7 +168,7 @@ class ConnectionActor(Actor[Message]):
         if later:
             self._socket.pause_reading()
             self.put_back(later)
-        elif self._socket.is_paused and not self._unhandled:
+        elif self._socket.is_paused and not self._unhandled and not self._throttles:
             self._socket.resume_reading()
 
     def _handle(self, message: Message) -> None:
@@ -188,6 +189,9 @@ class ConnectionActor(Actor[Message]):
                     self._queue.snapshot = frame
             case messages.Refused():
                 self._send_errors([ErrorFrame(message.problem, id_) for id_ in message.message_ids])
+            case messages.Throttle(is_on=is_on):
+                self._throttles += 1 if is_on else -1
+                self._socket.pause_reading()  # The end of this turn resumes, if nothing objects.
             case Writable() if is_open:
                 self._drain()
             case Received():

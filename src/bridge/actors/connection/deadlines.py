@@ -47,6 +47,8 @@ class DeadlineTimer:
             self._check_in(left if left > 0 else _LATE_SECONDS)
         elif deadline.progress_checks and self._socket.progress() != self._progress:
             self.start(deadline)
+        elif deadline.upload_extensions and self._socket.is_paused:
+            self.start(deadline)  # The pong may be among what we have chosen not to read.
         elif self._extensions < deadline.upload_extensions and self._socket.is_uploading(period):
             self._extensions += 1
             self.start(deadline)

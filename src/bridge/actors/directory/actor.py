@@ -15,7 +15,6 @@ from bridge.actors.directory import admission, management, snapshots
 from bridge.actors.directory.state import DirectoryServices, UserState
 from bridge.actors.messages import Close, Join, Request, ToDirectory
 from bridge.actors.runtime import Actor, Scheduler
-from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Presence
@@ -54,6 +53,12 @@ class DirectoryActor(Actor[Message]):
                     self._note_presence(message)
                 case messages.Leave(connection):
                     admission.dismiss(state, connection)
+                case messages.FenceEnded(subject, has_passed):
+                    state.fences -= 1
+                    if isinstance(subject, tuple):
+                        management.end_fence(*subject, has_passed)
+                    else:
+                        admission.end_fence(state, subject, has_passed)
                 case messages.RegistryChanged(revision):
                     state.known_revision = max(state.known_revision, revision)
                 case messages.LeaseExpiring(in_ms):
@@ -62,7 +67,7 @@ class DirectoryActor(Actor[Message]):
                     checks_leases = True
                 case Timer.IDLE:
                     self._has_idle_timer = False
-                    if len(batch) == 1 and not state.members:
+                    if len(batch) == 1 and not state.members and not state.fences:
                         self.stop()
                         return None
                 case _:
@@ -90,7 +95,7 @@ class DirectoryActor(Actor[Message]):
                         listing = listing or await management.list_endpoints(state)
                         request.answer(listing)
                     case _:
-                        await management.manage(state, request)
+                        await management.manage(state, request, self)
                 del requests[0]
             if state.is_behind:
                 await state.load()
@@ -98,8 +103,7 @@ class DirectoryActor(Actor[Message]):
             # The remaining requests would only wait as long for the same failure.
             for request in requests:
                 if isinstance(request, Join):
-                    refusal = Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
-                    request.connection.tell(refusal)
+                    request.connection.tell(admission.UNAVAILABLE)
                 else:
                     request.fail(StoreUnavailable(*failure.args))
         self._end_batch()

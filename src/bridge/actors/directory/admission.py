@@ -2,14 +2,13 @@
 
 from bridge.actors.directory import rules
 from bridge.actors.directory.state import Member, UserState
-from bridge.actors.messages import Attach, AwaitFence, Close, Connection, Directory, Join, NewRoster
-from bridge.actors.runtime import NoAnswer
+from bridge.actors.messages import Attach, Close, Connection, Directory, Fence, Join, NewRoster
 from bridge.logs import audit
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
-from bridge.store.errors import StoreUnavailable
-from bridge.store.leases import FENCE_SECONDS, Takeover
 from bridge.store.registry import Endpoint, Roster
+
+UNAVAILABLE = Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
 
 _REFUSALS = {
     rules.EndpointRevoked: Close(CloseCode.REVOKED, problems.REVOKED),
@@ -23,10 +22,13 @@ class _Abandoned(Exception):
 
 
 async def admit(state: UserState, join: Join, directory: Directory) -> None:
-    """The welcome follows in a later turn, when the subscription has brought the new lease."""
+    """The welcome follows in a later turn, when the new lease has come and the fence has passed."""
     services, user, machine = state.services, state.user, join.hello.machine_id
+    previous = 0  # The generation of this endpoint's last hello.
 
     def register(roster: Roster, machine: str, now: rules.Moment) -> Endpoint:
+        nonlocal previous
+        previous = known.generation if (known := roster.endpoints.get(machine)) else 0
         # An abandoned hello must not replace the connection that its client has made since.
         if join.abandoned.is_set():
             raise _Abandoned
@@ -43,25 +45,29 @@ async def admit(state: UserState, join: Join, directory: Directory) -> None:
     if join.abandoned.is_set():
         await services.leases.announce(user, generation)
         return
-    state.members[join.connection] = Member(machine, generation)
+    member = state.members[join.connection] = Member(machine, generation)
     services.router.tell(Attach(user, machine, generation, join.cookie, join.connection, directory))
     services.router.tell(NewRoster(user, state.roster))
-    takeover = await services.leases.claim(user, machine, generation, services.instance)
+    takeover = await services.leases.claim(user, machine, generation, services.instance, previous)
     if takeover.replaced:
         audit("endpoint.connection_replaced", user=user, machine_id=machine)
-    await await_fence(state, takeover)
+    if takeover.needs_fence:
+        state.fences += 1
+        services.pubsub.tell(Fence(takeover, directory, join.connection))
+    else:
+        member.is_fenced = True
 
 
-async def await_fence(state: UserState, takeover: Takeover) -> None:
-    if takeover.instances_to_fence:
-        try:
-            question = AwaitFence(takeover.instances_to_fence)
-            await state.services.pubsub.ask(question, 2 * FENCE_SECONDS)
-        except NoAnswer:
-            raise StoreUnavailable("the old connection's instance could not be asked") from None
+def end_fence(state: UserState, connection: Connection, has_passed: bool) -> None:
+    if not has_passed:
+        connection.tell(UNAVAILABLE)
+    elif member := state.members.get(connection):
+        member.is_fenced = state.has_changed = True
 
 
 def dismiss(state: UserState, connection: Connection) -> None:
     if member := state.members.pop(connection, None):
         state.has_changed = True
-        state.services.write_behind.release(state.user, member.machine, member.generation)
+        write_behind = state.services.write_behind
+        write_behind.release(state.user, member.machine, member.generation)
+        write_behind.mark_seen(state.user, member.machine, state.services.registry.now())

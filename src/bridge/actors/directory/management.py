@@ -3,10 +3,10 @@
 from functools import partial
 
 from bridge.actors.directory import rules
-from bridge.actors.directory.admission import await_fence
 from bridge.actors.directory.state import UserState
-from bridge.actors.messages import AboutEndpoint, Rename, Restore, Revoke
+from bridge.actors.messages import AboutEndpoint, Directory, Fence, Rename, Restore, Revoke
 from bridge.protocol.rest import ManagedEndpoint
+from bridge.store.errors import StoreUnavailable
 
 
 async def list_endpoints(state: UserState) -> list[ManagedEndpoint]:
@@ -15,8 +15,9 @@ async def list_endpoints(state: UserState) -> list[ManagedEndpoint]:
     return [rules.managed_view(roster, each, presence) for each in roster.endpoints.values()]
 
 
-async def manage(state: UserState, request: AboutEndpoint) -> None:
+async def manage(state: UserState, request: AboutEndpoint, directory: Directory) -> None:
     user, machine, leases = state.user, request.machine, state.services.leases
+    takeover = None
     try:
         match request:
             case Rename():
@@ -29,11 +30,25 @@ async def manage(state: UserState, request: AboutEndpoint) -> None:
             case Revoke():
                 revoked = await state.change(machine, rules.revoke)
                 # This runs even if nothing changed, since an earlier attempt may have failed here.
-                await await_fence(state, await leases.revoke(user, machine, revoked.revoked_at))
+                takeover = await leases.revoke(
+                    user, machine, revoked.revoked_at, revoked.generation
+                )
             case _:
                 await state.load(machine)
         endpoint = rules.find(state.roster, machine)
     except (rules.UnknownEndpoint, rules.EndpointLimitReached) as refusal:
         request.fail(refusal)
+        return
+    view = rules.managed_view(state.roster, endpoint, await leases.read(user))
+    if takeover and takeover.needs_fence:
+        state.fences += 1
+        state.services.pubsub.tell(Fence(takeover, directory, (request, view)))
     else:
-        request.answer(rules.managed_view(state.roster, endpoint, await leases.read(user)))
+        request.answer(view)
+
+
+def end_fence(request: AboutEndpoint, view: ManagedEndpoint, has_passed: bool) -> None:
+    if has_passed:
+        request.answer(view)
+    else:
+        request.fail(StoreUnavailable("the revoke could not be confirmed"))

@@ -20,12 +20,12 @@ def broadcast(state: UserState) -> None:
     snapshot = encode(Snapshot(rules.snapshot(state.roster, presence)))
     is_new, state.snapshot_hash = hash(snapshot) != state.snapshot_hash, hash(snapshot)
     for connection, member in audience:
-        if not member.is_welcomed:
+        if member.is_fenced and not member.is_welcomed:
             member.is_welcomed = True
             version = state.roster.endpoints[member.machine].protocol_version
             welcome = _welcome(version, state.services.settings)
             connection.tell(Welcomed(member.generation, [encode(welcome), snapshot]))
-        elif is_new:
+        elif is_new and member.is_welcomed:
             connection.tell(NewSnapshot(snapshot))
 
 

@@ -38,13 +38,14 @@ class Member(Struct, gc=False):
 
     machine: str
     generation: int
+    is_fenced: bool = False  # No older connection of this endpoint can still be routing.
     is_welcomed: bool = False
 
 
 class UserState:
     __slots__ = (
         *("user", "services", "members", "roster", "presence"),
-        *("known_revision", "has_changed", "snapshot_hash"),
+        *("known_revision", "has_changed", "snapshot_hash", "fences"),
     )
 
     def __init__(self, user: str, services: DirectoryServices) -> None:
@@ -54,6 +55,7 @@ class UserState:
         self.known_revision = 0  # One that exists, and that the roster may not have reached.
         self.has_changed = False  # Since the last snapshot.
         self.snapshot_hash = 0
+        self.fences = 0  # How many the pub/sub actor is waiting out for us.
 
     @property
     def is_behind(self) -> bool:

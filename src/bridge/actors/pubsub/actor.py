@@ -1,60 +1,60 @@
 """One actor for each instance.
 
-It owns the subscription and the traffic with other instances. It accepts `ToPubSub` messages and
-all that arrives on the subscription. It publishes in order and only once, and passes arrivals to
-the router in order.
-On any doubt it stops, as a crash does. All of this instance's connections then close with 1013,
-and a new actor subscribes under a new name.
+It owns the subscription, and the links to and from other instances. It accepts `ToPubSub` messages
+and all that arrives on the subscription. Each user's parcels are published in order and only once,
+and arrivals go to the router in order. It outlasts any outage of Redis.
+A crash loses the links, so all connections close with 1013 and a new actor takes a new name.
 """
 
 import asyncio
-import itertools
-from collections import deque
+from collections import defaultdict
 from enum import Enum, auto
-from functools import lru_cache, partial
+from functools import partial
 from time import monotonic
 
 from msgspec import Struct
 
 from bridge import metrics
 from bridge.actors import messages
-from bridge.actors.messages import AwaitFence, Parcel, Publish, Router, Settle, ToPubSub
-from bridge.actors.pubsub import subscription
-from bridge.actors.pubsub.subscription import Arrived, Item, SubscriptionLost, SubscriptionStatus
+from bridge.actors.messages import Forward, Router, Settle, ToPubSub, Undeliverable
+from bridge.actors.pubsub import subscription, wire
+from bridge.actors.pubsub.fences import Fences
+from bridge.actors.pubsub.inbound import InboundLinks, Position
+from bridge.actors.pubsub.outbound import OutboundLink
+from bridge.actors.pubsub.subscription import Arrived, SubscriptionStatus
 from bridge.actors.router.outcomes import Outcomes
 from bridge.actors.runtime import Actor, Backlog, Scheduler
 from bridge.logs import log
 from bridge.protocol import problems
-from bridge.settings import MIB
-from bridge.store.bus import Bus
-from bridge.store.leases import FENCE_SECONDS, Presence
+from bridge.settings import KIB
+from bridge.store.bus import LONGEST_ABSENCE, Bus
+from bridge.store.leases import Presence
 
-ROUND_BYTES = 1 * MIB
-WAITING_BYTES = 64 * MIB
+# One round of publishing is in flight at a time, so a probe never waits behind more than this.
+ROUND_BYTES = 512 * KIB
+# Reports wait this long, so that one covers many batches.
+REPORT_SECONDS = 0.05
+# An instance that comes back at the very end of the grace needs this long to report.
+SETTLE_MARGIN = 4.0
+# A link to a silent instance stops asking once nobody has used it for this long.
+UNUSED_SECONDS = 60.0
 
 
-class Published(Struct):
-    """Redis has answered a round of publishing: the listeners of each instance, or a failure."""
+class Published(Struct, gc=False):
+    """Redis has answered a round: for each instance, its number of listeners or a failure."""
 
-    listeners: list[object]
+    listeners: dict[str, object]
 
 
-class BarrierOver(Struct):
+class CheckFence(Struct, gc=False):
     token: int
-    is_answered: bool
 
 
 class Timer(Enum):
-    TRUST = auto()
+    REPORT = auto()
 
 
-class _Wait(Struct):
-    request: AwaitFence | Settle
-    unanswered: int
-    is_certain: bool = True
-
-
-Message = ToPubSub | Arrived | Presence | SubscriptionLost | Published | BarrierOver | Timer
+Message = ToPubSub | subscription.Event | Published | CheckFence | Timer
 
 
 class PubSubActor(Actor[Message]):
@@ -62,6 +62,7 @@ class PubSubActor(Actor[Message]):
     CAPACITY = 131_072
 
     _router: Router
+    _inbound: InboundLinks
 
     def __init__(
         self,
@@ -70,162 +71,228 @@ class PubSubActor(Actor[Message]):
         bus: Bus,
         outcomes: Outcomes,
         status: SubscriptionStatus,
+        grace: float,
     ) -> None:
         super().__init__(scheduler)
-        self._instance, self._bus, self._status = instance, bus, status
-        self._record = outcomes.record
-        self._unsent: deque[Publish] = deque()
-        self._unsent_bytes = 0
-        self._in_flight: dict[str, list[Item]] = {}  # One round at a time, by instance.
-        self._in_flight_since = 0.0
-        self._tokens = itertools.count()
-        self._barriers: dict[int, _Wait] = {}
-        # This keeps the first answer for each name, since no instance takes up a name again.
-        self._stops_routing_by = lru_cache(1024)(lambda _instance: monotonic() + FENCE_SECONDS)
+        self._instance, self._bus, self._outcomes = instance, bus, outcomes
+        self._status, self._grace = status, grace
+        self._subscribed_at: float | None = None
+        self._probed_at = monotonic()
+        self._last_failure = ""
+        self._links: dict[str, OutboundLink] = {}
+        self._due: dict[str, OutboundLink] = {}  # Links that may have something to publish.
+        self._control: defaultdict[str, list[wire.Record]] = defaultdict(list)  # Needs no credit.
+        self._is_publishing = self._has_report_timer = False
+        self._fences = Fences()
+        self._settling: list[tuple[Settle, float]] = []
+        self._barriers: list[tuple[str, int]] = []  # To answer after the next flush.
+        self._flushing: tuple[list[Position], list[tuple[str, int]]] | None = None
 
     def start(self, router: Router) -> None:
-        self._router = router
-        self.start_task(subscription.listen(self._bus, self._instance, self))
-        self.tell_later(subscription.TRUST_SECONDS, Timer.TRUST)
+        self._router, self._inbound = router, InboundLinks(router)
+        self.start_task(subscription.stay_subscribed(self._bus, self._instance, self._status, self))
 
     def receive(self, batch: list[Message]) -> None:
+        now = monotonic()
         for message in batch:
-            if type(message) is Publish:
-                self._enqueue(message)
+            if type(message) is Forward:
+                self._forward(message, now)
             elif type(message) is Arrived:
-                self._pass_on(subscription.decode_items(message.data))
+                origin, records = wire.decode(message.data)
+                for record in records:
+                    self._on_record(origin, record, now)
             elif type(message) is Published:
-                self._finish_round(message.listeners)
-            elif not self.is_stopped:
-                self._handle(message)
-        if self._unsent and not self._in_flight and not self.is_stopped:
-            self._start_round()
+                self._is_publishing = False
+                for instance, listeners in message.listeners.items():
+                    if link := self._links.get(instance):
+                        link.on_published(listeners, now)
+            else:
+                self._handle(message, now)
+        if self._inbound.unreported or self._inbound.is_urgent or self._barriers:
+            self._schedule_reports()
+        if (self._due or self._control) and not self._is_publishing and self._subscribed_at:
+            self._publish(now)
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, message: Message, now: float) -> None:
         match message:
             case Presence():
                 self._router.tell(message)
-            case Settle(instances=()):
-                self._finish_wait(_Wait(message, 0))
-            case AwaitFence() | Settle():
-                wait = _Wait(message, len(message.instances))
-                for instance in message.instances:
-                    self._barriers[token := next(self._tokens)] = wait
-                    self._enqueue(Publish(instance, messages.Barrier(self._instance, token)))
-                    self.tell_later(FENCE_SECONDS, BarrierOver(token, is_answered=False))
-            case BarrierOver(token, is_answered) if token in self._barriers:
-                wait = self._barriers.pop(token)
-                wait.unanswered -= 1
-                wait.is_certain &= is_answered
-                if not wait.unanswered:
-                    self._finish_wait(wait)
-            case Timer.TRUST if (left := self._status.trusted_until - monotonic()) > 0:
-                self.tell_later(left, Timer.TRUST)
-            case Timer.TRUST:
-                self._give_up("the subscription went silent")
-            case SubscriptionLost(reason):
-                self._give_up(reason)
+            case Undeliverable(parcel, problem):
+                refusal = wire.Refusal(parcel.number, len(parcel.frames), problem)
+                self._inbound.refuse(parcel.origin, refusal)
+            case messages.Flush():
+                self._send_reports()
+            case Timer.REPORT:
+                self._has_report_timer = False
+                self._inbound.is_urgent |= bool(self._inbound.unreported)
+            case Settle():
+                self._settling.append((message, now))
+                self._check_settling(now)
+            case messages.Fence():
+                token = self._fences.add(message, now)
+                for instance, barrier in self._fences.barriers(token):
+                    self._control[instance].append(barrier)
+                self._check_fence(token, now)
+            case CheckFence(token):
+                self._check_fence(token, now)
+            case messages.Subscribed():
+                self._subscribed_at = now
+                for link in self._links.values():
+                    link.on_subscribed(now)
+                if message.may_have_lost_data:
+                    metrics.data_losses.value += 1
+                    log.warning("subscription.data_in_doubt", instance=self._instance)
+                self._router.tell(message)
+            case messages.Suspended(reason):
+                self._suspend(reason)
+                self._router.tell(message)
 
-    def _finish_wait(self, wait: _Wait) -> None:
-        if isinstance(request := wait.request, AwaitFence):
-            request.answer(None)
-        else:
-            settled = messages.Settled(request.user, request.generation, wait.is_certain)
-            self._router.tell_after_others(settled)
+    def _on_record(self, origin: str, record: wire.Record, now: float) -> None:
+        match record:
+            case wire.Batch():
+                self._inbound.on_batch(origin, record, now)
+            case wire.Report() if link := self._links.get(origin):
+                link.on_report(record, now)
+                self._due[origin] = link
+                self._check_settling(now)
+            case wire.Sync():
+                self._inbound.on_sync(origin, record, now)
+            case wire.Probe(sent_at) if origin == self._instance:
+                self._on_probe(sent_at, now)
+            case wire.Barrier(token):
+                self._barriers.append((origin, token))
+            case wire.BarrierAck(token):
+                self._check_fence(token, now, answered_by=origin)
 
-    # Outbound.
+    # Sending.
 
-    def _enqueue(self, publish: Publish) -> None:
-        if type(publish.item) is Parcel and self._unsent_bytes + publish.size > WAITING_BYTES:
-            self.count_refused(1)
-            self._router.tell(messages.Undeliverable(publish.item, problems.SERVICE_UNAVAILABLE))
-        else:
-            self._unsent.append(publish)
-            self._unsent_bytes += publish.size
+    def _forward(self, forward: Forward, now: float) -> None:
+        if not self._subscribed_at:
+            self._router.tell(Undeliverable(forward.parcel, problems.SERVICE_UNAVAILABLE))
+            return
+        if (link := self._links.get(forward.instance)) is None:
+            link = self._links[forward.instance] = OutboundLink(self._router, self._outcomes, now)
+        link.add(forward.parcel, now)
+        self._due[forward.instance] = link
 
-    def _start_round(self) -> None:
-        """Each round carries what has gathered during the one before."""
-        items, size = self._in_flight, 0
-        while self._unsent and size < ROUND_BYTES:
-            publish = self._unsent.popleft()
-            items.setdefault(publish.instance, []).append(publish.item)
-            size += publish.size
-        self._unsent_bytes -= size
-        self._in_flight_since = monotonic()
-        batches = {instance: subscription.encode_items(its) for instance, its in items.items()}
-        self._bus.publish(batches).add_done_callback(partial(self._on_reply, len(items)))
-
-    def _on_reply(self, count: int, reply: asyncio.Future[list[object]]) -> None:
-        self.tell(Published([None] * count if reply.exception() else reply.result()))
-
-    def _finish_round(self, results: list[object]) -> None:
-        items, self._in_flight, count = self._in_flight, {}, 0
-        for listeners, (instance, sent) in zip(results, items.items(), strict=False):
-            for item in sent:
-                if listeners == 0:
-                    self._found_no_listener(instance, item)
-                elif type(item) is Parcel:
-                    self._record(item, "forwarded" if type(listeners) is int else "unknown")
-                    count += len(item.frames)
+    def _publish(self, now: float) -> None:
+        """Each round carries what has gathered during the one before, from each link in turn."""
+        records, self._control = self._control, defaultdict(list)
+        room, count = ROUND_BYTES, 0
+        for instance, link in list(self._due.items()):
+            del self._due[instance]
+            if record := link.next_record(room, now):
+                records[instance].append(record)
+            if type(record) is wire.Batch:
+                count += sum([len(parcel.frames) for parcel in record.parcels if parcel])
+                if (room := room - record.size) <= 0:
+                    self._due[instance] = link
+                    break
         if count:
             metrics.publish_batch.observe(count)
-        if any(type(listeners) is not int for listeners in results):
-            # These messages may have arrived, so no error may name them. Only a close is true.
-            self._give_up("a publish was not confirmed")
+        if records:
+            self._is_publishing = True
+            data = {to: wire.encode(self._instance, each) for to, each in records.items()}
+            self._bus.publish(data).add_done_callback(partial(self._on_reply, list(data)))
 
-    def _found_no_listener(self, instance: str, item: Item) -> None:
-        # That instance may not know it yet, and go on routing locally until its probe is missed.
-        delay = self._stops_routing_by(instance) - monotonic()
-        if type(item) is Parcel:
-            self._router.tell(messages.Undeliverable(item, problems.TARGET_UNREACHABLE))
-        elif type(item) is messages.Barrier and (wait := self._barriers.get(item.token)):
-            is_fence = isinstance(wait.request, AwaitFence)
-            self.tell_later(delay if is_fence else 0, BarrierOver(item.token, is_answered=True))
+    def _on_reply(self, instances: list[str], reply: asyncio.Future[list[object]]) -> None:
+        results = [None] * len(instances) if reply.exception() else reply.result()
+        self.tell(Published(dict(zip(instances, results, strict=True))))
+
+    def _check_settling(self, now: float) -> None:
+        if not self._settling:
+            return
+        unsettled = {sender for link in self._links.values() for sender in link.senders()}
+        waiting, self._settling = self._settling, []
+        for settle, since in waiting:
+            is_settled = (settle.user, settle.generation) not in unsettled
+            if is_settled or now - since > SETTLE_MARGIN:
+                settled = messages.Settled(settle.user, settle.generation, is_settled)
+                self._router.tell_after_others(settled)
+            else:
+                self._settling.append((settle, since))
+
+    def _check_fence(self, token: int, now: float, answered_by: str = "") -> None:
+        if now >= self._status.trusted_until:
+            self._fences.fail_all()
+        elif left := self._fences.check(token, now, answered_by):
+            self.tell_later(left, CheckFence(token))
 
     def backlog(self) -> Backlog | None:
-        count = len(self._unsent) + sum(map(len, self._in_flight.values()))
-        mail = super().backlog()
-        return (
-            Backlog(count, self._unsent_bytes, self._in_flight_since).plus(mail) if count else mail
-        )
+        times = [at for link in self._links.values() for _, _, at in link.waiting()]
+        size, mail = sum(link.waiting_bytes for link in self._links.values()), super().backlog()
+        return Backlog(len(times), size, min(times)).plus(mail) if times else mail
 
-    # Inbound.
+    # Reporting. A flush through the router and the connections first brings in every refusal.
 
-    def _pass_on(self, items: list[Item]) -> None:
-        for item in items:
-            if isinstance(item, subscription.Probe):
-                self._on_probe(item.sent_at)
-            elif type(item) is messages.BarrierAck:
-                self._handle(BarrierOver(item.token, is_answered=True))
-            else:
-                self._router.tell(item)
+    def _schedule_reports(self) -> None:
+        if self._flushing:
+            return
+        if self._inbound.is_urgent or self._barriers:
+            self._flushing, self._barriers = (self._inbound.positions(), self._barriers), []
+            self._router.tell(messages.Flush())
+        elif not self._has_report_timer:
+            self._has_report_timer = True
+            self.tell_later(REPORT_SECONDS, Timer.REPORT)
 
-    def _on_probe(self, sent_at: float) -> None:
-        metrics.probe_latency.observe(monotonic() - sent_at)
-        status = self._status
-        if not status.trusted_until:
+    def _send_reports(self) -> None:
+        assert self._flushing
+        (positions, barriers), self._flushing = self._flushing, None
+        for origin, report in self._inbound.reports(positions):
+            self._control[origin].append(report)
+        for origin, token in barriers:
+            self._control[origin].append(wire.BarrierAck(token))
+
+    # The subscription.
+
+    def _on_probe(self, sent_at: float, now: float) -> None:
+        if not self._subscribed_at or sent_at < self._probed_at:
+            return
+        if sent_at - self._probed_at > LONGEST_ABSENCE and self._status.was_ready.is_set():
+            self.stop()  # The others have forgotten what they had sent to our connections.
+            return
+        metrics.probe_latency.observe(now - sent_at)
+        if not self._status.trusted_until:
             log.info("subscription.ready", instance=self._instance)
-            status.last_failure = ""
-            status.was_ready.set()
-        status.trusted_until = sent_at + subscription.TRUST_SECONDS
-        self._router.tell(messages.Trusted(status.trusted_until))
+            self._last_failure = ""
+            self._status.was_ready.set()
+        self._probed_at, self._status.trusted_until = sent_at, sent_at + subscription.TRUST_SECONDS
+        self._router.tell(messages.Trusted(self._status.trusted_until))
 
-    def _give_up(self, reason: str) -> None:
+        self._inbound.on_probe(sent_at, now - sent_at)
+        self._check_links(sent_at, had_time_to_sync=sent_at > self._subscribed_at + SETTLE_MARGIN)
+        self._check_settling(now)
+        for instance, barrier in self._fences.barriers():
+            self._control[instance].append(barrier)
+
+    def _check_links(self, probed_at: float, had_time_to_sync: bool) -> None:
+        overdue_before = probed_at - self._grace - SETTLE_MARGIN if had_time_to_sync else 0
+        for instance, link in list(self._links.items()):
+            unused = probed_at - link.used_at
+            if unused > (UNUSED_SECONDS if link.is_idle else LONGEST_ABSENCE + self._grace):
+                del self._links[instance]
+                self._due.pop(instance, None)
+            else:
+                link.on_probe(probed_at, overdue_before)
+                self._due[instance] = link
+        metrics.silent_links.value = sum(link.is_silent for link in self._links.values())
+
+    def _suspend(self, reason: str) -> None:
         if self._status.trusted_until:
             metrics.subscription_losses.value += 1
             log.error("subscription.lost", instance=self._instance, reason=reason)
-        elif reason != self._status.last_failure:
-            self._status.last_failure = reason
+        elif reason != self._last_failure:
+            self._last_failure = reason
             log.warning("store.waiting", reason=reason)
-        self.stop()
+        self._subscribed_at, self._status.trusted_until = None, 0.0
+        self._fences.fail_all()
+        for link in self._links.values():
+            link.on_suspended()
 
     def on_stop(self, unhandled: list[Message]) -> None:
         self._status.trusted_until = 0.0
-        for item in itertools.chain(*self._in_flight.values()):
-            if type(item) is Parcel:
-                self._record(item, "unknown")
-        self._in_flight = {}
-        for message in [*self._unsent, *unhandled]:
-            if type(message) is Publish and type(message.item) is Parcel:
-                self._record(message.item, "routing_stopped")
-        self._unsent.clear()
+        self._subscribed_at = None
+        parcels = [message.parcel for message in unhandled if type(message) is Forward]
+        parcels += [parcel for link in self._links.values() for parcel, _, _ in link.waiting()]
+        for parcel in parcels:
+            self._outcomes.record(parcel, "routing_stopped")

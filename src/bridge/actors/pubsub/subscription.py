@@ -1,12 +1,12 @@
-"""Listening on this instance's channel, and checking by a probe that nothing is being missed."""
+"""Staying subscribed to this instance's channel, and probing it to show that nothing is missed."""
 
 import asyncio
 from time import monotonic
 
-import msgspec
 from msgspec import Struct
 
-from bridge.actors.messages import Barrier, BarrierAck, Parcel, Refused
+from bridge.actors.messages import Subscribed, Suspended
+from bridge.actors.pubsub import wire
 from bridge.actors.runtime import Address
 from bridge.store.bus import Bus, Subscription
 from bridge.store.errors import StoreUnavailable
@@ -15,16 +15,7 @@ from bridge.store.leases import FENCE_SECONDS, Presence
 PROBE_SECONDS = 0.25
 # A probe that comes back proves that nothing published before it was missed. It counts this long.
 TRUST_SECONDS = FENCE_SECONDS - PROBE_SECONDS
-
-
-class Probe(Struct, array_like=True, tag=4, gc=False):
-    sent_at: float
-
-
-Item = Parcel | Refused | Barrier | BarrierAck | Probe
-
-encode_items = msgspec.msgpack.Encoder().encode
-decode_items = msgspec.msgpack.Decoder(list[Item]).decode
+RETRY_SECONDS = 0.1
 
 
 class Arrived(Struct, gc=False):
@@ -35,8 +26,7 @@ class Arrived(Struct, gc=False):
         return len(self.data)
 
 
-class SubscriptionLost(Struct):
-    reason: str
+Event = Subscribed | Arrived | Presence | Suspended
 
 
 class SubscriptionStatus:
@@ -45,36 +35,48 @@ class SubscriptionStatus:
     def __init__(self) -> None:
         self.trusted_until = 0.0
         self.was_ready = asyncio.Event()
-        self.last_failure = ""
 
 
-async def listen(
-    bus: Bus, instance: str, listener: Address[Arrived | Presence | SubscriptionLost]
+async def stay_subscribed(
+    bus: Bus, instance: str, status: SubscriptionStatus, listener: Address[Event]
 ) -> None:
-    """Put all that arrives into the listener's mailbox, until the subscription fails."""
+    """Put all that arrives into the listener's mailbox, and tell it of every interruption."""
+    while True:
+        started = monotonic()
+        try:
+            # Each attempt gets a task, since a failed `TaskGroup` leaves its task half cancelled.
+            await asyncio.create_task(_listen(bus, instance, status, listener))
+        except* StoreUnavailable as failures:
+            listener.tell(Suspended(str(failures.exceptions[0])))
+        await asyncio.sleep(started + RETRY_SECONDS - monotonic())
 
+
+async def _listen(
+    bus: Bus, instance: str, status: SubscriptionStatus, listener: Address[Event]
+) -> None:
     async def read(subscription: Subscription) -> None:
         while True:
             received = await subscription.receive()
             listener.tell(received if isinstance(received, Presence) else Arrived(received))
 
-    async def probe() -> None:
+    async def probe(subscription: Subscription) -> None:
         while True:
-            await bus.publish({instance: encode_items([Probe(monotonic())])})
-            await asyncio.sleep(PROBE_SECONDS)
-
-    async def verify(subscription: Subscription) -> None:
-        while True:
-            await asyncio.sleep(2 * PROBE_SECONDS)
+            sent_at = monotonic()
             await subscription.verify()
+            await bus.publish({instance: wire.encode(instance, [wire.Probe(sent_at)])})
+            await asyncio.sleep(sent_at + PROBE_SECONDS - monotonic())
 
+    async def fail_when_silent() -> None:
+        await asyncio.sleep(TRUST_SECONDS)
+        while (left := status.trusted_until - monotonic()) > 0:
+            await asyncio.sleep(left)
+        raise StoreUnavailable("the subscription went silent")
+
+    subscription = await bus.subscribe(instance)
+    listener.tell(Subscribed(subscription.may_have_lost_data))
     try:
-        subscription = await bus.subscribe(instance)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for work in read(subscription), probe(), verify(subscription):
-                    tasks.create_task(work)
-        finally:
-            await subscription.close()
-    except* StoreUnavailable as failures:
-        listener.tell(SubscriptionLost(str(failures.exceptions[0])))
+        async with asyncio.TaskGroup() as tasks:
+            for work in read(subscription), probe(subscription), fail_when_silent():
+                tasks.create_task(work)
+    finally:
+        await subscription.close()

@@ -20,7 +20,7 @@ class Outcomes:
         }
 
     def record(self, parcel: Parcel, result: str, was_queued: bool = False) -> None:
-        self._counters[result][parcel.origin != ""].value += len(parcel.frames)
+        self._counters[result][parcel.target_generation > 0].value += len(parcel.frames)
         # Time in a send queue depends on the target's link, and so is no part of routing latency.
         if result == "delivered" and not was_queued:
             self._until_sample -= 1

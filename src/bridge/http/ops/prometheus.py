@@ -60,6 +60,8 @@ async def scrape(supervisor: Supervisor, tls: Certificate | None) -> bytes:
 
 
 def _counted(family: metrics.Family[Any]) -> Metric:
+    if isinstance(gauge := family.series.get(()), metrics.Gauge):
+        return GaugeMetricFamily(family.name, family.meaning, gauge.value)
     if all(isinstance(series, metrics.Counter) for series in family.series.values()):
         counters = CounterMetricFamily(family.name, family.meaning, labels=family.labels)
         for labels, counter in family.series.items():

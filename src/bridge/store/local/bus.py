@@ -7,6 +7,8 @@ from bridge.store.leases import Presence
 
 
 class MemorySubscription:
+    may_have_lost_data = False
+
     def __init__(self, unsubscribe: Callable[[], object]) -> None:
         self.inbox: asyncio.Queue[bytes | Presence] = asyncio.Queue()
         self._unsubscribe = unsubscribe

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from bridge.protocol.rules import unix_ms
-from bridge.store.leases import Lease, Presence, Takeover
+from bridge.store.leases import FENCE_SECONDS, Lease, Presence, Reclaim, Takeover
 from bridge.store.local.bus import MemoryBus
 
 
@@ -12,13 +12,19 @@ class MemoryLeases:
         self._bus = bus
         self._users: dict[str, Presence] = {}
 
-    async def claim(self, user: str, machine: str, generation: int, instance: str) -> Takeover:
+    async def claim(
+        self, user: str, machine: str, generation: int, instance: str, previous: int
+    ) -> Takeover:
         return await self._take_over(user, machine, Lease(generation, instance, unix_ms()))
 
-    async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
+    async def revoke(self, user: str, machine: str, generation: int, previous: int) -> Takeover:
         old = (await self.read(user)).leases.get(machine, Lease(0, "", 0))
         seen_at = unix_ms() if old.instance else old.seen_at
         return await self._take_over(user, machine, Lease(generation, "", seen_at, revoked=True))
+
+    async def reclaim(self, reclaims: Sequence[Reclaim], instance: str) -> None:
+        for reclaim in reclaims:
+            await self.announce(reclaim.user, 0)
 
     async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:
         for user, machine, generation in leases:
@@ -40,7 +46,7 @@ class MemoryLeases:
         wins = old is None or old.generation < lease.generation
         await self._change(user, lease.generation, {machine: lease} if wins else {})
         to_fence = [old.instance] if wins and old and old.instance else []
-        return Takeover(bool(to_fence), to_fence)
+        return Takeover(bool(to_fence), to_fence, FENCE_SECONDS)
 
     async def _change(self, user: str, revision: int, leases: dict[str, Lease]) -> None:
         old = await self.read(user)

@@ -1,68 +1,85 @@
 """The bus on Redis Pub/Sub: a channel for each instance, on a connection that never reconnects."""
 
 import asyncio
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from redis.asyncio.connection import AbstractConnection
 
 from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Presence
-from bridge.store.redis.client import TIMEOUT, RedisClient
+from bridge.store.redis.client import TIMEOUT, RedisClient, Refusal
+from bridge.store.redis.continuity import Continuity
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import decode_presence
 from bridge.store.redis.server import DRIVER_ERRORS
 
-_CANARY_MS = 10_000
-_OPENING_BRACE = ord("{")
-
 
 class RedisSubscription:
-    def __init__(self, client: RedisClient, connection: AbstractConnection, canary: str) -> None:
-        self._client = client
-        self._connection = connection
-        self._canary = canary
+    def __init__(
+        self, client: RedisClient, connection: AbstractConnection, continuity: Continuity
+    ) -> None:
+        self.may_have_lost_data, continuity.is_in_doubt = continuity.is_in_doubt, False
+        self._client, self._connection, self._continuity = client, connection, continuity
+        self._client_breaks = client.breaks
 
     async def receive(self) -> bytes | Presence:
         try:
             data: bytes = (await self._connection.read_response())[2]
         except DRIVER_ERRORS as error:
             raise self._client.server.explain(error) from None
-        return decode_presence(data) if data[0] == _OPENING_BRACE else data
+        if data.startswith(b"{"):
+            with suppress(ValueError, RecursionError):
+                return decode_presence(data)
+        return data
 
     async def verify(self) -> None:
         server = self._client.server
-        if not await self._client.call("SET", self._canary, 1, "XX", "PX", _CANARY_MS):
+        if self._client.breaks != self._client_breaks:
+            # The new connection may lead to another server.
+            raise StoreUnavailable(f"{server.name}: the connection for commands broke")
+        await self._continuity.write_canary()
+        if self._continuity.is_in_doubt:
             raise StoreUnavailable(f"{server.name}: lost its data")
-        if await server.has_moved(self._connection):
-            raise StoreUnavailable(f"{server.name}: Sentinel named a new master")
+        await server.require_master(self._connection)
 
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)
 
 
 class RedisBus:
-    def __init__(self, client: RedisClient, keys: Keys) -> None:
-        self._client = client
-        self._keys = keys
+    def __init__(self, client: RedisClient, keys: Keys, continuity: Continuity) -> None:
+        self._client, self._keys, self._continuity = client, keys, continuity
 
     async def subscribe(self, instance: str) -> RedisSubscription:
-        server, canary = self._client.server, self._keys.canary(instance)
-        # After a failover the client may still be with the old master. Both start afresh.
+        # After a failover the client may still be with the old master, so it connects again too.
         self._client.close()
-        await self._client.call("SET", canary, 1, "PX", _CANARY_MS)
-        connection = await server.connect()
+        connection = await self._client.server.connect()
         try:
             async with asyncio.timeout(TIMEOUT):
+                self._continuity.note_server(instance, await _identity(connection))
                 channel = self._keys.channel(instance)
                 await connection.send_command("SUBSCRIBE", channel, check_health=False)
                 await connection.read_response()
-        except DRIVER_ERRORS as error:
+            await self._continuity.write_canary()
+        except BaseException as error:
             await connection.disconnect(nowait=True)
-            raise server.explain(error) from None
-        return RedisSubscription(self._client, connection, canary)
+            if isinstance(error, DRIVER_ERRORS):
+                raise self._client.server.explain(error) from None
+            raise
+        return RedisSubscription(self._client, connection, self._continuity)
 
     def publish(self, batches: Mapping[str, bytes]) -> asyncio.Future[list[object]]:
         channel = self._keys.channel
-        return self._client.pipeline(
-            [("PUBLISH", channel(to), data) for to, data in batches.items()]
-        )
+        commands = [("PUBLISH", channel(to), data) for to, data in batches.items()]
+        return self._client.pipeline(commands)
+
+
+async def _identity(connection: AbstractConnection) -> str | None:
+    """The first id changes when Redis restarts, and the second when it copies another's data."""
+    await connection.send_command("INFO", check_health=False)
+    with suppress(Refusal):
+        info = (await connection.read_response()).decode(errors="replace")
+        return " ".join(re.findall(r"^(?:run_id|master_replid):(\w+)", info, re.MULTILINE)) or None
+    return None

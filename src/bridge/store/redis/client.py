@@ -37,6 +37,7 @@ class Script:
 class RedisClient:
     def __init__(self, server: RedisServer) -> None:
         self.server = server
+        self.breaks = 0  # How often the connection has ended.
         self._loop = asyncio.get_running_loop()
         self._unsent: list[bytes] = []
         self._has_unsent = asyncio.Event()
@@ -83,6 +84,7 @@ class RedisClient:
 
     def _fail(self, failure: StoreUnavailable) -> None:
         self._session = None
+        self.breaks += 1
         self._unsent = []
         while self._waiting:
             replies = self._waiting.popleft()[0]

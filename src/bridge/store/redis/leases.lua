@@ -1,14 +1,17 @@
 -- Every change to one user's leases. The contract is in leases.py.
--- KEYS: the user's document. ARGV: channel prefix, TTL and fence in ms, user, operation, arguments.
-local key, channels, user = KEYS[1], ARGV[1], ARGV[4]
-local ttl, fence = tonumber(ARGV[2]), tonumber(ARGV[3])
+-- KEYS: the user's document. ARGV: the prefixes of channels and of canaries; the TTL, the fence
+-- and a canary's life, in ms; the user; the operation, and its arguments.
+local key, channels, canaries, user = KEYS[1], ARGV[1], ARGV[2], ARGV[6]
+local ttl, fence, canary_life = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local stored = redis.call('GET', key)
-local state = stored and cjson.decode(stored) or {revision = 0, leases = {}, ousted = {}}
+local state = stored and cjson.decode(stored) or {revision = 0, leases = {}}
 local leases = state.leases
-local audience, is_news, is_renewed = {}, false, false
+-- Instances that lost a lease, each with the time by which it has found out or stopped routing.
+state.fences = state.fences or {}
+local audience, caller, is_news, is_renewed = {}, nil, false, false
 
 local function put(machine, generation, instance, seen_at, revoked)
   leases[machine] = {
@@ -34,6 +37,12 @@ local function announce(revision)
   is_news = true
 end
 
+-- An instance trusts a probe only for so long, and writes its canary before each probe.
+local function fence_end(instance)
+  local left = redis.call('PTTL', canaries .. instance)
+  return now + fence - (left > 0 and math.max(0, canary_life - left) or 0)
+end
+
 local function take_over(machine, generation, instance)
   announce(generation)
   generation = tonumber(generation)
@@ -41,20 +50,27 @@ local function take_over(machine, generation, instance)
   if not old or old.generation < generation then
     local seen_at = old and old.seen_at or 0
     if old and old.instance ~= '' then
-      state.ousted[old.instance], replaced = now + fence, 1
+      state.fences[old.instance], replaced = fence_end(old.instance), 1
+    elseif old and old.expired then
+      state.fences[old.holder] = fence_end(old.holder)
     end
     if replaced == 1 or instance ~= '' then seen_at = now end
     put(machine, generation, instance, seen_at, instance == '')
   end
-  local reply = {replaced}
-  for ousted in pairs(state.ousted) do table.insert(reply, ousted) end
+  local reply = {replaced, old and old.generation or 0, 0}
+  for fenced, ends_at in pairs(state.fences) do
+    if ends_at > now then
+      reply[3] = math.max(reply[3], ends_at - now)
+      table.insert(reply, fenced)
+    end
+  end
   return reply
 end
 
 local operations = {announce = announce}
 
 function operations.claim(machine, generation, instance)
-  audience[instance] = true
+  caller = instance
   return take_over(machine, generation, instance)
 end
 
@@ -68,9 +84,28 @@ function operations.release(machine, generation)
   local is_live = lease and lease.instance ~= ''
   -- If a release arrives before its own claim, record it, so that the claim is then refused.
   local is_early = not is_live and (not lease or lease.generation < generation)
-  if is_early or (is_live and lease.generation == generation) then
+  if is_early or (lease.generation == generation and (is_live or lease.expired)) then
     put(machine, generation, '', now, false)
   end
+end
+
+function operations.reclaim(instance, is_verified, ...)
+  local connections = {...}
+  caller = instance
+  -- After a loss, the others may have leases here that they have since released. They must look.
+  is_news = is_news or is_verified == '1'
+  for i = 1, #connections, 2 do
+    local machine, generation = connections[i], tonumber(connections[i + 1])
+    local lease = leases[machine]
+    if not lease or lease.generation < generation then
+      if is_verified == '1' then take_over(machine, generation, instance) end
+    elseif lease.generation == generation and lease.instance == instance then
+      lease.seen_at, lease.expires_at, is_renewed = now, now + ttl, true
+    elseif lease.generation == generation and lease.expired then
+      put(machine, generation, instance, now, false)
+    end
+  end
+  return 0
 end
 
 function operations.renew(instance, ...)
@@ -82,26 +117,33 @@ function operations.renew(instance, ...)
       lease.seen_at, lease.expires_at, is_renewed = now, now + ttl, true
     end
   end
-  if next(missing) then audience[instance], is_news = true, true end
+  if next(missing) then caller = instance end
   return first_expiry(instance)
 end
 
 for machine, lease in pairs(leases) do
   if lease.instance ~= '' then
     audience[lease.instance] = true
-    if lease.expires_at <= now then put(machine, lease.generation, '', lease.seen_at, false) end
+    if lease.expires_at <= now then
+      put(machine, lease.generation, '', lease.seen_at, false)
+      leases[machine].expired, leases[machine].holder = true, lease.instance
+    end
   elseif lease.expires_at <= now then
     leases[machine] = nil
+  elseif lease.expired then
+    audience[lease.holder] = true
   end
 end
-for instance, until_ms in pairs(state.ousted) do
-  if until_ms <= now then state.ousted[instance] = nil end
+for instance, ends_at in pairs(state.fences) do
+  if ends_at <= now then state.fences[instance] = nil end
 end
 
-local reply = operations[ARGV[5]](unpack(ARGV, 6))
+local reply = operations[ARGV[7]](unpack(ARGV, 8))
 
 if is_news or is_renewed then redis.call('SET', key, cjson.encode(state), 'PX', ttl) end
-if is_news and next(audience) then
+if not is_news then audience = {} end
+if caller then audience[caller] = true end
+if next(audience) then
   local notice = cjson.encode({
     user = user, revision = state.revision, leases = leases, expires_in_ms = first_expiry(),
   })

@@ -1,13 +1,15 @@
 """Leases in Redis: one document for each user, changed only by `leases.lua`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from bridge.store.leases import FENCE_SECONDS, Lease, Presence, Takeover
+from bridge.store.leases import FENCE_SECONDS, Lease, Presence, Reclaim, Takeover
 from bridge.store.redis.client import RedisClient, Script
+from bridge.store.redis.continuity import CANARY_SECONDS, Continuity
 from bridge.store.redis.keys import Keys
 
 decode_presence = msgspec.json.Decoder(Presence).decode
@@ -28,16 +30,30 @@ _decode_stored = msgspec.json.Decoder(_Stored).decode
 
 
 class RedisLeases:
-    def __init__(self, client: RedisClient, keys: Keys, ttl: float) -> None:
-        self._client = client
-        self._keys = keys
-        self._constants = (keys.channel(""), round(ttl * 1000), round(FENCE_SECONDS * 1000))
+    def __init__(self, client: RedisClient, keys: Keys, ttl: float, continuity: Continuity) -> None:
+        self._client, self._keys, self._continuity = client, keys, continuity
+        times = (round(seconds * 1000) for seconds in (ttl, FENCE_SECONDS, CANARY_SECONDS))
+        self._constants = (keys.channel(""), keys.canary(""), *times)
 
-    async def claim(self, user: str, machine: str, generation: int, instance: str) -> Takeover:
-        return _takeover(*await self._run([(user, "claim", machine, generation, instance)]))
+    async def claim(
+        self, user: str, machine: str, generation: int, instance: str, previous: int
+    ) -> Takeover:
+        return await self._take_over((user, "claim", machine, generation, instance), previous)
 
-    async def revoke(self, user: str, machine: str, generation: int) -> Takeover:
-        return _takeover(*await self._run([(user, "revoke", machine, generation)]))
+    async def revoke(self, user: str, machine: str, generation: int, previous: int) -> Takeover:
+        return await self._take_over((user, "revoke", machine, generation), previous)
+
+    async def _take_over(self, call: tuple[Any, ...], previous: int) -> Takeover:
+        ((replaced, known, wait_ms, *instances),) = await self._run([call])
+        least_wait = await self._continuity.fence_left(known < previous) if previous else 0.0
+        names = [instance.decode() for instance in instances]
+        return Takeover(bool(replaced), names, wait_ms / 1000, least_wait)
+
+    async def reclaim(self, reclaims: Sequence[Reclaim], instance: str) -> None:
+        await self._run(
+            (user, "reclaim", instance, int(is_verified), *chain(*connections))
+            for user, connections, is_verified in reclaims
+        )
 
     async def release(self, leases: Sequence[tuple[str, str, int]]) -> None:
         await self._run((user, "release", *lease) for user, *lease in leases)
@@ -65,7 +81,3 @@ class RedisLeases:
         return await self._client.evaluate(
             _SCRIPT, [(self._keys.leases(call[0]), *self._constants, *call) for call in calls]
         )
-
-
-def _takeover(reply: list[Any]) -> Takeover:
-    return Takeover(bool(reply[0]), [instance.decode() for instance in reply[1:]])

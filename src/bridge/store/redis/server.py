@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -147,12 +146,10 @@ class RedisServer:
         except (StoreUnavailable, *DRIVER_ERRORS) as error:
             raise self.explain(error) from None
 
-    async def has_moved(self, connection: Any) -> bool:
-        """Whether Sentinel names another master. A demoted one goes on answering for a while."""
-        if self._sentinels:
-            with suppress(StoreUnavailable):
-                return await self._sentinels.master() != (connection.host, connection.port)
-        return False
+    async def require_master(self, connection: Any) -> None:
+        """A demoted master goes on answering for a while, so Sentinel must still name this one."""
+        if self._sentinels and await self._sentinels.master() != (connection.host, connection.port):
+            raise StoreUnavailable(f"{self.name}: Sentinel named a new master")
 
     def describe(self, error: BaseException) -> StoreUnavailable:
         """Describe a driver's error without quoting its text, which may hold a cookie."""
