@@ -62,15 +62,6 @@ async def test_an_unreadable_session_is_not_a_logout_and_hides_no_other(shared):
     await stays.reaches(stays)
 
 
-async def test_a_connection_whose_lease_is_evicted_is_closed(shared):
-    cluster = shared(**BRISK)
-    user = cluster.login()
-    endpoints = await pair(cluster, user)
-    cluster.redis.client.delete(*cluster.redis.client.keys(f"{cluster.prefix}:*{user.id}*"))
-    for endpoint in endpoints:
-        assert await endpoint.ending() == ("service_unavailable", 1013)
-
-
 @pytest.mark.parametrize("size", [500, 200_000], ids=["small messages", "large messages"])
 async def test_a_pong_may_wait_behind_a_slow_upload(shared, size):
     cluster = shared(**BRISK)

@@ -1,7 +1,10 @@
 """An endpoint's close is answered only after the errors for its last messages."""
 
+import asyncio
 import json
 import signal
+
+import pytest
 
 from tests.support.raw import CLOSE, TEXT, RawClient, fill, frame, stalled_pair
 from tests.support.wire import Endpoint, message, new_id
@@ -38,11 +41,18 @@ async def test_each_kind_of_refusal_comes_before_the_answer(rig):
     assert (codes, close_code) in [(["target_unavailable"], 1000), ([], 1013)]
 
 
-async def test_a_close_whose_messages_cannot_be_settled_is_answered_with_1013(private):
+@pytest.mark.parametrize("then_dies", [False, True], ids=["frozen", "killed"])
+async def test_a_close_whose_messages_cannot_be_settled_is_answered_with_1013(private, then_dies):
     deployment = private()
     phone = await Endpoint.join(deployment.b, user := deployment.login())
-    desktop = await RawClient.join(deployment.a, user)
+    desktop, laptop = [await RawClient.join(deployment.a, user) for _ in range(2)]
     desktop.write(frame(message(phone.id)))
     await phone.receive()
     deployment.b.process.send_signal(signal.SIGSTOP)
-    assert await send_and_close(desktop, phone.id) == ([], 1013)
+    desktop.write(frame(message(phone.id)))
+    await asyncio.sleep(0.1)
+    if then_dies:
+        deployment.b.kill()
+    # The user's other connections have nothing to do with that.
+    assert await send_and_close(laptop, desktop.id) == ([], 1000)
+    assert await send_and_close(desktop, new_id()) == (["target_unavailable"], 1013)

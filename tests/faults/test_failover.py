@@ -7,11 +7,12 @@ import pytest
 from tests.support.deployment import BRISK
 from tests.support.process import run_bridge
 from tests.support.servers import PASSWORD, PgBouncer, Redis, Sentinel, free_port
-from tests.support.wire import Endpoint, eventually, listed, pair, rejoin, rest
+from tests.support.traffic import Traffic
+from tests.support.wire import Endpoint, eventually, listed, pair, rest
 
 
 @pytest.mark.parametrize("is_planned", [False, True], ids=["master-dies", "planned"])
-async def test_a_sentinel_failover_moves_everyone_to_the_new_master(private, own, is_planned):
+async def test_a_sentinel_failover_disconnects_nobody(private, own, is_planned):
     master = own(Redis("--repl-diskless-sync-delay", 0))
     replica = own(Redis("--replicaof", "127.0.0.1", master.port))
     await eventually(lambda: replica.client.info()["master_link_status"] == "up")
@@ -19,16 +20,16 @@ async def test_a_sentinel_failover_moves_everyone_to_the_new_master(private, own
     hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"  # The first one is down.
     url = f"redis+sentinel://:{PASSWORD}@{hosts}/main/0?sentinel_password={PASSWORD}-s"
     deployment = private(redis=master, redis_url=url)
-    desktop, phone = await pair(deployment, user := deployment.login())
+    traffic = await Traffic.start(deployment)
 
     if is_planned:
         sentinel.client.execute_command("SENTINEL", "FAILOVER", "main")
     else:
         master.stop()
-    assert [(await each.ending())[1] for each in (desktop, phone)] == [1013, 1013]
     await eventually(lambda: replica.client.info()["role"] == "master", 30)
     await eventually(lambda: len(replica.client.pubsub_channels("bridge*")) == 2)
-    await rejoin(deployment, user, desktop, phone)
+    await traffic.finish()
+    await (await Endpoint.join(deployment.a, traffic.user)).reaches(traffic.endpoints[3])
 
 
 async def test_redis_over_tls_needs_a_trusted_certificate(private, own, certificate):

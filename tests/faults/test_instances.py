@@ -7,10 +7,13 @@ import time
 
 from tests.support.deployment import BRISK
 from tests.support.raw import fill, stalled_pair
-from tests.support.wire import Endpoint, eventually, http, listed, pair, rejoin, rest, upgrade
+from tests.support.servers import Redis
+from tests.support.wire import Endpoint, http, listed, pair, rejoin, rest, upgrade
 
 
-async def test_a_killed_instances_endpoints_fail_at_once_and_go_offline_with_their_lease(private):
+async def test_a_killed_instances_endpoints_are_refused_for_and_go_offline_with_their_lease(
+    private,
+):
     # The next heartbeat is far off, so only a timer for the lease itself can be in time.
     deployment = private(heartbeat_interval=4, heartbeat_timeout=0.9, lease_ttl=5)
     desktop, phone = await pair(deployment, user := deployment.login())
@@ -27,14 +30,14 @@ async def test_a_killed_instances_endpoints_fail_at_once_and_go_offline_with_the
     assert (await listed(deployment.a, user))[phone.id]["online"] is False
 
 
-async def test_an_instance_that_wakes_from_a_freeze_trusts_nothing_that_it_knew(private):
+async def test_an_instance_that_wakes_from_a_freeze_leaves_a_newer_lease_alone(private):
     deployment = private(**BRISK)
     desktop, phone = await pair(deployment, user := deployment.login())
     deployment.b.process.send_signal(signal.SIGSTOP)
     new_phone = await Endpoint.join(deployment.a, user, phone.id)
     await phone.send(desktop)
     deployment.b.process.send_signal(signal.SIGCONT)
-    assert (await phone.ending())[1] in (1013, 4001)
+    assert await phone.ending() == (None, 4001)
     await asyncio.sleep(1)  # Its late clean-up must leave the new lease alone.
     await new_phone.reaches(desktop)
     await desktop.reaches(new_phone)
@@ -65,7 +68,20 @@ async def test_a_stalled_client_and_a_frozen_redis_do_not_hold_up_a_shutdown(rig
     assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
     assert "stopping" in (await http(deployment.b, "GET", "/readyz")).json()["message"]
     assert await exiting == 0
-    await eventually(lambda: not sender.is_open)
+    assert sender.is_open
+
+
+async def test_a_pattern_subscriber_does_not_hide_a_dead_instance(private, own):
+    deployment = private(redis=own(Redis()))
+    desktop, phone = await pair(deployment)
+    await desktop.reaches(phone)
+    own(deployment.redis.client.pubsub()).psubscribe("*")
+    deployment.b.kill()
+    await asyncio.sleep(2)
+    for _ in range(3):
+        error = await desktop.error(await desktop.send(phone))
+        assert (error["code"], error["retryable"]) == ("target_unavailable", True)
+    assert deployment.a.metric("bridge_silent_links") == 1
 
 
 AN_HOUR_AHEAD = """

@@ -1,15 +1,17 @@
-"""Promises 1, 3 and 6 while Redis, or the way to it, fails."""
+"""Promises 1, 3 and 6 while Redis, or the way to it, fails: nobody is closed within the grace."""
 
 import asyncio
+import signal
 import time
-from contextlib import suppress
 
+import msgspec
 import pytest
-from websockets.exceptions import ConnectionClosed
 
-from tests.support.deployment import MARKER
+from tests.support.deployment import BRISK, DEFAULT_TIMING
+from tests.support.outages import OUTAGES, TOTAL
 from tests.support.proxy import Proxy, subscribers
-from tests.support.servers import free_port
+from tests.support.servers import Postgres
+from tests.support.traffic import Traffic
 from tests.support.wire import (
     Endpoint,
     eventually,
@@ -24,109 +26,127 @@ from tests.support.wire import (
 
 TOLD_TO_RETRY = ("service_unavailable", 1013)
 
-OUTAGES = {
-    "refused": (lambda d: d.redis_link.refuse(), lambda d: d.redis_link.heal()),
-    "black-holed": (lambda d: d.redis_link.black_hole(), lambda d: d.redis_link.heal()),
-    "frozen": (lambda d: d.redis.freeze(), lambda d: d.redis.thaw()),
-    "read-only": (
-        lambda d: d.redis.client.replicaof("127.0.0.1", free_port()),
-        lambda d: d.redis.client.replicaof("NO", "ONE"),
-    ),
-    "out of memory": (
-        lambda d: d.redis.client.config_set("maxmemory", 1),
-        lambda d: d.redis.client.config_set("maxmemory", 0),
-    ),
-}
+
+def outage(deployment, name):
+    return OUTAGES[name](deployment.redis, deployment.redis_link, deployment.a)
 
 
-async def test_every_outage_fails_closed_within_two_seconds_and_heals_by_itself(rig):
+@pytest.mark.parametrize("name", OUTAGES)
+async def test_every_connection_stays_and_every_message_is_accounted_for(rig, name):
+    deployment = rig(**DEFAULT_TIMING)
+    traffic = await Traffic.start(deployment)
+    async with outage(deployment, name):
+        await asyncio.sleep(2.1)
+        if name in TOTAL:
+            local = await Endpoint.send(*traffic.endpoints[:2])
+            assert not await is_ready(deployment.a)
+            refusal = await upgrade(deployment.a, traffic.user)
+            assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
+            assert (await rest(deployment.a, traffic.user)).json()["code"] == 503
+            assert (await http(deployment.a, "GET", "/healthz")).status_code == 200
+            assert deployment.a.metric("bridge_suspended_users") == 1
+    await asyncio.sleep(0.5)
+    await traffic.finish()
+    assert not traffic.was_shown_offline()
+    assert name not in TOTAL or (local, "service_unavailable") in traffic.refused
+    assert deployment.a.metric("bridge_subscription_losses_total") >= 1
+    assert all(view["online"] for view in (await listed(deployment.b, traffic.user)).values())
+
+
+async def test_leases_that_expire_during_an_outage_are_taken_again(rig):
     deployment = rig()
-    desktop, phone = await pair(deployment, user := deployment.login())
-    for outage, (begin, end) in OUTAGES.items():
-        begin(deployment)
+    traffic = await Traffic.start(deployment)
+    async with outage(deployment, "redis_refuses"):
+        await traffic.endpoints[2].sees(traffic.endpoints[0], online=False)
+    await traffic.finish()
+
+
+async def test_an_evicted_lease_is_taken_again(rig):
+    deployment = rig()
+    traffic = await Traffic.start(deployment)
+    deployment.redis.client.delete(*deployment.redis.client.keys("*leases"))
+    await asyncio.sleep(1)
+    await traffic.finish()
+    assert not traffic.was_shown_offline()
+
+
+async def test_a_redis_that_kept_its_data_is_enough_but_one_that_lost_it_is_not(rig, own):
+    deployment = rig(postgres=(postgres := own(Postgres())), **DEFAULT_TIMING)
+    traffic = await Traffic.start(deployment)
+    await asyncio.to_thread(postgres.stop)
+    async with outage(deployment, "redis_pauses"):
         await asyncio.sleep(2)
-        with suppress(ConnectionClosed):
-            await desktop.send(desktop)
-        assert not await is_ready(deployment.a), outage
-        assert await desktop.ending() == TOLD_TO_RETRY, outage
-        assert not [frame for frame in desktop.received() if "payload" in frame], outage
+    await traffic.flows()
 
-        refusal = await upgrade(deployment.a, user)
-        assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
-        assert (await rest(deployment.a, user)).json()["code"] == 503
-        assert (await http(deployment.a, "GET", "/healthz")).status_code == 200
-        end(deployment)
-        desktop, phone = await rejoin(deployment, user, desktop, phone)
+    deployment.redis.client.flushall()
+    await eventually(lambda: deployment.a.metric("bridge_redis_data_losses_total"))
+    await asyncio.sleep(1)
+    sent = await Endpoint.send(*traffic.endpoints[:2])
+    await asyncio.to_thread(postgres.start)
+    await traffic.finish()
+    assert (sent, "service_unavailable") in traffic.refused
 
 
-async def test_after_redis_loses_its_data_and_scripts_everyone_comes_back(rig):
-    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+async def test_past_the_grace_connections_close_a_few_at_a_time(rig):
+    deployment = rig(outage_grace=1, **DEFAULT_TIMING)
     desktop, phone = await pair(deployment, user := deployment.login())
-    redis = deployment.redis
-    for lose_data in lambda: (redis.stop(), redis.start()), lambda: redis.client.flushall():
-        lose_data()
-        assert [await desktop.ending(), await phone.ending()] == [TOLD_TO_RETRY] * 2
-        desktop, phone = await rejoin(deployment, user, desktop, phone)
+    crowd = [desktop] + [await Endpoint.join(deployment.a, deployment.login()) for _ in range(40)]
 
-    redis.client.script_flush()
-    await (await Endpoint.join(deployment.a, user)).reaches(phone)
+    async def closed_after(endpoint):
+        assert await endpoint.ending() == TOLD_TO_RETRY
+        return time.monotonic() - started
 
-
-async def test_a_silent_subscription_closes_that_instances_connections_alone(rig):
-    deployment = rig()
-    desktop, phone = await pair(deployment, user := deployment.login())
-    deployment.redis_link.black_hole(subscribers)
-    await phone.send(desktop)
-    assert await desktop.ending() == TOLD_TO_RETRY
+    started = time.monotonic()
+    async with outage(deployment, "redis_refuses"):
+        times = await asyncio.gather(*map(closed_after, crowd))
+    assert min(times) > 1 and max(times) - min(times) > 2
     await phone.sees(desktop, online=False)
-    assert phone.is_open
-
-    desktop, phone = await rejoin(deployment, user, desktop, phone)
-    deployment.redis_link.heal()  # What the old subscription held back must not come late.
-    await asyncio.sleep(0.2)
-    await phone.reaches(desktop)
-
-
-@pytest.mark.parametrize("then_cut", [True, False], ids=["cut", "silent"])
-async def test_a_publish_whose_reply_is_lost_is_neither_repeated_nor_denied(rig, then_cut):
-    deployment = rig()
-    desktop, phone = await pair(deployment)
-    deployment.redis_link.lose_reply_to(MARKER.encode(), then_cut=then_cut)
-    sent = await desktop.send(phone)
-    assert await desktop.ending() == TOLD_TO_RETRY
-    assert not [frame for frame in desktop.received() if "reply_to" in frame]
-
-    await eventually(lambda: is_ready(deployment.a))
-    await phone.sees(desktop, online=False)
-    assert [frame["message_id"] for frame in phone.received()] == [sent]
-
-
-async def test_a_subscriber_dropped_for_its_output_buffer_notices_it(rig):
-    deployment = rig("--client-output-buffer-limit", "pubsub 2mb 0 0")
-    desktop, phone = await pair(deployment, user := deployment.login())
-    deployment.redis_link.black_hole(subscribers)
-    for _ in range(60):
-        await phone.send(desktop, {"pad": "x" * 250_000})
-    log = deployment.redis.folder / "server.log"
-    await eventually(lambda: "output buffer limits" in log.read_text())
-    deployment.redis_link.heal()
-    assert await desktop.ending() == TOLD_TO_RETRY
     await rejoin(deployment, user, desktop, phone)
 
 
-async def test_a_long_quiet_spell_changes_nothing(rig):
-    deployment = rig("--timeout", "1", heartbeat_interval=30, lease_ttl=60)
+async def test_a_message_that_is_still_unsettled_after_the_grace_closes_its_sender_alone(private):
+    deployment = private(outage_grace=1)
     desktop, phone = await pair(deployment, user := deployment.login())
-    await asyncio.sleep(7)  # Past Redis's idle timeout, and redis-py's default one for reads.
-    await phone.reaches(desktop)
+    laptop, tablet = await pair(deployment, user)
     await desktop.reaches(phone)
-    assert len(await listed(deployment.a, user)) == 2
+    deployment.b.process.send_signal(signal.SIGSTOP)
+    await desktop.send(phone)
+    await laptop.send(tablet)
+    await Endpoint.join(deployment.a, user, tablet.id)  # So the laptop's target has ended.
+    assert await desktop.ending() == TOLD_TO_RETRY
+    assert not [frame for frame in desktop.received() if "reply_to" in frame]
+    await laptop.reaches(laptop)
+    assert deployment.a.metric("bridge_messages_total", result="unknown") >= 2
+
+
+async def test_what_an_instance_cannot_read_on_its_channel_is_counted_and_closes_nobody(rig):
+    deployment = rig()
+    traffic = await Traffic.start(deployment)
+    old_format = [[0, traffic.user.id, "a", 1, "b", 0.0, [b"{}"], 1, "old"], [4, 0.0]]
+    items = [old_format, [1, "later", [[99, "a new record"]]], [2, "later", []], [1, "x", [[3]]], 7]
+    junk = [*map(msgspec.msgpack.encode, items), b"", b"{", b'{"user":1}', b"\xc1", b"\x91" * 5000]
+    for channel in deployment.redis.client.pubsub_channels():
+        for data in junk:
+            deployment.redis.client.publish(channel, data)
+    await traffic.finish()
+    assert not traffic.refused
+    assert deployment.a.metric("bridge_bus_unreadable_total") == len(junk)
+
+
+async def test_a_long_quiet_spell_changes_nothing(rig):
+    deployment = rig("--timeout", "1", **DEFAULT_TIMING)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    await phone.reaches(desktop)
+    await asyncio.sleep(7)  # Past Redis's idle timeout, and redis-py's default one for reads.
+    deployment.redis.client.script_flush()
+    await phone.reaches(desktop)
+    await desktop.reaches(await Endpoint.join(deployment.b, user))
     assert deployment.redis_link.subscriptions == 1
 
 
 async def test_without_the_session_redis_nobody_is_logged_out(private, own, redis):
     link = own(Proxy(redis.port))
-    deployment = private(session_redis_url=redis.url(link.port), heartbeat_interval=0.25)
+    deployment = private(session_redis_url=redis.url(link.port), **BRISK)
     desktop, phone = await pair(deployment, user := deployment.login())
     link.refuse()
     assert (await upgrade(deployment.a, user)).status_code == 503
@@ -140,6 +160,7 @@ async def test_without_the_session_redis_nobody_is_logged_out(private, own, redi
 async def test_a_message_for_a_connection_that_was_replaced_on_the_way_is_stale(rig):
     deployment = rig()
     desktop, phone = await pair(deployment, user := deployment.login())
+    await desktop.reaches(phone)
     deployment.redis_link.black_hole(subscribers)  # So `a` goes on using the old generation.
     new_phone = await Endpoint.join(deployment.b, user, phone.id)
     sent = await desktop.send(phone)
@@ -148,40 +169,3 @@ async def test_a_message_for_a_connection_that_was_replaced_on_the_way_is_stale(
     error = await desktop.error(sent)
     assert (error["code"], error["retryable"]) == ("stale_route", True)
     await desktop.reaches(new_phone)
-
-
-@pytest.mark.parametrize("change", ["revoke", "replace"])
-async def test_a_revoke_or_replacement_waits_for_an_instance_that_cannot_hear_it(rig, change):
-    deployment = rig()
-    old, phone = await pair(deployment, user := deployment.login())
-    neighbour = await Endpoint.join(deployment.a, user)
-    deployment.redis_link.black_hole(subscribers)
-    started = time.monotonic()
-    if change == "revoke":
-        assert (await rest(deployment.b, user, "POST", f"/{old.id}/revoke")).status_code == 200
-    else:
-        await Endpoint.join(deployment.b, user, old.id)
-    assert time.monotonic() - started > 1
-    for sender, target in (old, neighbour), (old, phone), (neighbour, old):
-        with suppress(ConnectionClosed):
-            await sender.send(target)
-    assert [await old.ending(), await neighbour.ending()] == [TOLD_TO_RETRY] * 2
-    await phone.reaches(phone)
-    assert not [frame for frame in old.received() + neighbour.received() if "payload" in frame]
-
-
-async def test_a_revoke_waits_for_an_instance_that_does_not_know_it_was_unsubscribed(rig):
-    deployment = rig()
-    old, _ = await pair(deployment, user := deployment.login())
-    neighbour = await Endpoint.join(deployment.a, user)
-    deployment.redis_link.black_hole(subscribers)
-    name = deployment.a.records("subscription.ready")[0]["instance"]
-    (link,) = filter(subscribers, deployment.redis_link.links)
-    deployment.redis.client.client_kill("{}:{}".format(*link.writers[1].get_extra_info("sockname")))
-    assert not deployment.redis.client.pubsub_channels(f"*{name}")
-
-    assert (await rest(deployment.b, user, "POST", f"/{old.id}/revoke")).status_code == 200
-    with suppress(ConnectionClosed):
-        await old.send(neighbour)
-    await neighbour.ending()
-    assert not [frame for frame in neighbour.received() if "payload" in frame]
