@@ -5,10 +5,30 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import combinations
 
-# A connection that was still open this long after a send had not been given up by then: the
-# longest fault, and the two seconds in which an instance must notice it, are shorter together.
-GRACE = 7.0
-FINAL_CODES = {1000, 1002, 1003, 1007, 1008, 1009, 4001, 4002, 4003}
+from tests.support.outages import EVERYWHERE, LOSING_DATA, TOTAL
+
+# A message is settled within this long: the longest fault, and the recovery from it.
+GRACE = 9.0
+# The 2 s within which sends must work again, and a margin for a busy machine.
+RECOVERY = 3.0
+
+
+@dataclass
+class Fault:
+    name: str
+    instance: int
+    start: float
+    end: float = math.inf
+    held_from: float = 0
+    held_until: float = 0
+
+    def touches(self, instance, start, end=None):
+        """Whether it may have disturbed this instance's use of Redis at some time in this span."""
+        if self.name in ("no_fault", "unknown_item", "redis_slow") or "postgres" in self.name:
+            return False
+        is_everywhere = self.name in EVERYWHERE | LOSING_DATA | {"rolling_restart"}
+        is_during = self.start < (end or start) + 1 and start < self.end + RECOVERY
+        return is_during and (is_everywhere or instance in (self.instance, None))
 
 
 @dataclass(eq=False)
@@ -19,7 +39,7 @@ class Connection:
     opened: float
     welcomed: float = math.inf
     ended: float = math.inf
-    code: int | None = None  # Only if the bridge closed it.
+    code: int | None = None  # Only if it did not leave by itself.
     received: list = field(default_factory=list)
     errors: list = field(default_factory=list)
     snapshots: list = field(default_factory=list)
@@ -58,8 +78,7 @@ class History:
     connections: list = field(default_factory=list)
     sends: dict = field(default_factory=dict)  # By id, in the order sent.
     calls: list = field(default_factory=list)
-    redis_outages: list = field(default_factory=list)  # Instance, start, end, whether total.
-    postgres_outages: list = field(default_factory=list)  # Start and end.
+    faults: list = field(default_factory=list)
     findings: list = field(default_factory=list)  # What the run saw for itself, at checkpoints.
 
     def violations(self):
@@ -73,7 +92,7 @@ class History:
                 self._receivers[frame["message_id"]].append(each)
         checks = (
             *(self._isolation, self._at_most_once_in_order, self._nothing_vanishes),
-            *(self._answerable, self._snapshots, self._ousting, self._outages, self._final_codes),
+            *(self._answerable, self._snapshots, self._superseding, self._outages, self._closes),
         )
         return self.findings + [violation for check in checks for violation in check()]
 
@@ -89,6 +108,12 @@ class History:
 
     def _targets(self, send):
         return self._of_machine[send.sender.user, send.target]
+
+    def _hits(self, fault, send):
+        """Whether the fault struck the instance of the sender, or of a target that was open."""
+        parties = [send.sender, *(c for c in self._targets(send) if c.opened < send.at + 1)]
+        recent = [c for c in parties if c.ended > send.at - GRACE]
+        return any(fault.touches(each.instance, send.at) for each in recent)
 
     def _isolation(self):
         for each in self.connections:
@@ -129,6 +154,8 @@ class History:
             send = self.sends[message_id]
             if error["code"] not in ("target_offline", "target_unavailable", "stale_route"):
                 continue
+            if any(self._hits(fault, send) for fault in self.faults):
+                continue
             recent = [c for c in self._targets(send) if c.opened < send.at < c.ended + GRACE]
             seen = recent[0] if send.target_looked_online and len(recent) == 1 else send.answers
             if seen and seen.ended > send.at + GRACE:
@@ -148,44 +175,67 @@ class History:
                             yield f"promise 4: {each} saw {machine}'s {name} go back"
                         latest[machine, name] = view[name]
 
-    def _ousting(self):
-        ousted = defaultdict(lambda: math.inf)
+    def _superseding(self):
+        superseded = defaultdict(lambda: math.inf)
         for connections in self._of_machine.values():
             for old, new in combinations(connections, 2):
                 if old.welcomed < new.opened:
-                    ousted[old] = min(ousted[old], new.welcomed)
+                    superseded[old] = min(superseded[old], new.welcomed)
         for call in self.calls:
             if call.action == "revoke" and call.succeeded:
                 for old in self._of_machine[call.user, call.machine]:
                     if old.welcomed < call.started:
-                        ousted[old] = min(ousted[old], call.finished)
+                        superseded[old] = min(superseded[old], call.finished)
         for message_id, (receiver, *_) in self._receivers.items():
             send = self.sends[message_id]
             for party in send.sender, receiver:
-                if send.at > ousted[party]:
-                    yield f"promise 5: {send} passed after {party} was ousted"
+                if send.at > superseded[party]:
+                    yield f"promise 5: {send} passed after {party} was superseded"
 
     def _outages(self):
-        for instance, start, end, is_total in self.redis_outages:
-            for send in self.sends.values():
-                is_late = send.sender.instance == instance and start + 2 < send.at < end - 0.5
-                # If only the subscription was lost, a new one may serve newer connections.
-                is_affected = is_total or send.sender.welcomed < start
-                if is_late and is_affected and send.id in self._receivers:
+        for fault in self.faults:
+            for send in self.sends.values() if fault.name in TOTAL else ():
+                is_late = fault.held_from + 2 < send.at < fault.held_until - 0.5
+                if (
+                    is_late
+                    and send.sender.instance == fault.instance
+                    and send.id in self._receivers
+                ):
                     yield f"promise 6: {send} passed without Redis"
-        for start, end in self.postgres_outages:
-            for each in self.connections:
-                if each.welcomed < start + 0.5 < each.ended < end and each.code in (1011, 1013):
-                    yield f"promise 7: {each} was closed for want of PostgreSQL"
+        for message_id, error in self._errors.items():
+            send = self.sends[message_id]
+            is_ours = error["code"] == "service_unavailable"
+            if is_ours and not any(self._hits(fault, send) for fault in self.faults):
+                yield f"promise 6: {send} was refused while all was well"
 
-    def _final_codes(self):
+    def _closes(self):
+        """Every close needs a cause in that endpoint's own story. A fault of a store is none."""
         revoked = {(call.user, call.machine) for call in self.calls if call.action == "revoke"}
         for each in self.connections:
-            rivals = self._of_machine[each.user, each.machine]
+            rivals = [r for r in self._of_machine[each.user, each.machine] if r is not each]
+            faults = {f.name for f in self.faults if f.touches(each.instance, each.ended)}
+            later_hello = any(each.opened - GRACE < r.opened < each.ended for r in rivals)
+            is_hello = each.welcomed == math.inf
+            had_fault = any(
+                f.start < each.ended and each.opened < f.end + RECOVERY for f in self.faults
+            )
             has_cause = {
-                4001: any(r is not each and r.opened < each.ended for r in rivals),
-                4002: (each.user, each.machine) in revoked,
+                None: True,
+                1006: "instance_killed" in faults or (is_hello and "rolling_restart" in faults),
                 1008: any(e["error"]["code"] == "endpoint_limit_exceeded" for e in each.errors),
+                1012: "rolling_restart" in faults,
+                # Without its leases, Redis cannot show whether a later hello replaced this one.
+                1013: had_fault if is_hello else later_hello and self._lost_leases(each),
+                4001: any(rival.opened < each.ended for rival in rivals),
+                4002: (each.user, each.machine) in revoked,
             }
-            if each.code in FINAL_CODES and not has_cause.get(each.code):
-                yield f"final code: {each} got {each.code} for no fault of its own"
+            if not has_cause.get(each.code):
+                yield f"close: {each} got {each.code} for no fault of its own"
+
+    def _lost_leases(self, connection):
+        """The run's leases are so short that an outage of a few seconds also loses them."""
+        span = connection.instance, connection.ended - GRACE, connection.ended
+        return any(
+            fault.touches(*span) and (fault.name in LOSING_DATA or fault.end - fault.start > 2)
+            for fault in self.faults
+        )

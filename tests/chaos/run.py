@@ -16,7 +16,7 @@ from time import monotonic
 import httpx
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from tests.chaos.history import Call, Connection, History, Send
+from tests.chaos.history import RECOVERY, Call, Connection, History, Send
 from tests.chaos.world import ENDPOINT_LIMIT, FAULTS, World
 from tests.support import wire
 
@@ -56,7 +56,8 @@ class Device:
                         await self._answer(frame)
         except ConnectionClosed as closed:
             record.ended = min(record.ended, monotonic())
-            record.code = None if self.is_leaving or not closed.rcvd else closed.rcvd.code
+            if not self.is_leaving:
+                record.code = closed.rcvd.code if closed.rcvd else 1006
 
     async def _answer(self, request):
         asker = self.history.sends[request["message_id"]].sender
@@ -193,10 +194,10 @@ async def run(seed, faults, say=lambda _: None, **settings):
                 for fault, n in strikes[start : start + FAULTS_PER_CHECKPOINT]:
                     await asyncio.sleep(1)
                     say(f"{monotonic():.3f} {fault} at instance {n}")
-                    await getattr(world, fault)(n)
+                    await world.strike(fault, n)
                     await asyncio.sleep(0.3)
                     await wire.eventually(all_ready)
-                await asyncio.sleep(1)
+                await asyncio.sleep(RECOVERY)
                 pausing.set()
                 await living
                 await asyncio.gather(*(person.check_at_rest() for person in people))

@@ -1,11 +1,12 @@
 """Three instances, their stores, and the faults that can befall them."""
 
 import asyncio
-import signal
 from contextlib import ExitStack
 from time import monotonic
 
+from tests.chaos.history import Fault
 from tests.support.deployment import UNLIMITED, Production
+from tests.support.outages import OUTAGES
 from tests.support.proxy import Proxy, subscribers
 from tests.support.servers import Postgres, Redis, free_port
 
@@ -47,61 +48,54 @@ class World(ExitStack):
     async def _last(self, least=0.3, most=3.0):
         await asyncio.sleep(self.dice.uniform(least, most))
 
-    async def _cut_off(self, n, begin, is_total=True):
-        started = monotonic()
-        begin()
-        await self._last(most=3.5)
-        self.history.redis_outages.append((n, started, monotonic(), is_total))
-        self.links[n].heal()
+    async def strike(self, name, n):
+        """Strike instance `n` or a store. The fault has healed when this returns."""
+        fault = Fault(name, n, monotonic())
+        self.history.faults.append(fault)
+        if name in OUTAGES:
+            async with OUTAGES[name](self.redis, self.links[n], self.instances[n]):
+                fault.held_from = monotonic()
+                await self._last(most=3.5)
+                fault.held_until = monotonic()
+        else:
+            await getattr(self, name)(n)
+        fault.end = monotonic()
 
     async def _restart(self, n, end):
         await asyncio.to_thread(end)
         self.instances[n] = await asyncio.to_thread(self._launch(n).wait_until_started)
 
     async def _without_postgres(self, begin, end):
-        started = monotonic()
         await asyncio.to_thread(begin)
         await self._last(most=2)
         await asyncio.to_thread(end)
-        self.history.postgres_outages.append((started, monotonic()))
 
-    # The faults. Each strikes instance `n` or a store, and has healed when it returns.
-
-    async def redis_refuses(self, n):
-        await self._cut_off(n, self.links[n].refuse)
-
-    async def redis_black_hole(self, n):
-        await self._cut_off(n, self.links[n].black_hole)
-
-    async def subscriber_silent(self, n):
-        await self._cut_off(n, lambda: self.links[n].black_hole(subscribers), is_total=False)
-
-    async def subscriber_dropped(self, n):
-        self.links[n].cut(subscribers)
-
-    async def publish_reply_lost(self, n):
-        self.links[n].lose_reply_to(b'"routed_at"', then_cut=True)
-        await self._last(1, 1.5)
-        self.links[n].heal()
+    # The faults other than outages of Redis.
 
     async def redis_slow(self, n):
         self.links[n].delay = 0.1
         await self._last(1, 2)
         self.links[n].delay = 0
 
-    async def redis_loses_data(self, _n):
-        await asyncio.to_thread(lambda: (self.redis.stop(), self.redis.start()))
+    async def subscriber_pauses(self, n):
+        self.links[n].black_hole(subscribers)
+        await self._last(0.9, 1.2)
+        self.links[n].heal()
+
+    async def unknown_item(self, _n):
+        for channel in self.redis.client.pubsub_channels():
+            self.redis.client.publish(channel, b"\x93\x01\xa1x\x91\x91\x63")
+
+    async def long_cut_off(self, n):
+        self.links[n].refuse()
+        await self._last(5, 6)
+        self.links[n].heal()
 
     async def postgres_restarts(self, _n):
         await self._without_postgres(self.postgres.stop, self.postgres.start)
 
     async def postgres_freezes(self, _n):
         await self._without_postgres(self.postgres.freeze, self.postgres.thaw)
-
-    async def instance_freezes(self, n):
-        self.instances[n].process.send_signal(signal.SIGSTOP)
-        await self._last()
-        self.instances[n].process.send_signal(signal.SIGCONT)
 
     async def instance_killed(self, n):
         await self._restart(n, self.instances[n].kill)
@@ -114,4 +108,4 @@ class World(ExitStack):
         await self._last(1, 2)
 
 
-FAULTS = [name for name in vars(World) if not name.startswith("_")]
+FAULTS = [*OUTAGES, *(name for name in vars(World) if name[0] != "_" and name != "strike")]
