@@ -9,6 +9,8 @@ import os
 import sys
 from importlib import import_module
 
+from bridge.cli.shared.parser import Parser
+
 COMMANDS = {
     "dev": "run a bridge on this machine, with nothing else installed",
     "serve": "run a production instance, on PostgreSQL and Redis",
@@ -53,9 +55,7 @@ class _PrintVersion(argparse.Action):
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="bridge", description="The relay between one MonkeyCode user's endpoints."
-    )
+    parser = Parser(prog="bridge", description="The relay between one MonkeyCode user's endpoints.")
     parser.add_argument(
         "--version", action=_PrintVersion, nargs=0, help="show the version and exit"
     )
@@ -66,7 +66,7 @@ def main() -> int:
             module = import_module(f"bridge.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args()
+    arguments = parser.parse()
     try:
         status = int(arguments.run(arguments))
         print(end="", flush=True)  # Flush here, where a closed pipe can still be caught.
