@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -96,3 +97,18 @@ async def test_endpoints_that_together_exceed_the_users_limit_are_never_closed(s
     await asyncio.gather(*map(flood, agents))
     assert any(agent.discarded["refused_by_bridge"] for agent in agents)
     assert [(agent.state, agent.connections) for agent in agents] == [("online", 1)] * 3
+
+
+@pytest.mark.parametrize(("rate", "count"), [(2, 3), (50, 20)])
+async def test_the_pings_within_large_frames_are_paced_too(shared, join, rate, count):
+    deployment, seen = shared("dev", endpoint_message_rate=rate), []
+    agent = await join(deployment.a, deployment.login(), "desktop")
+
+    @agent.on_event("bulk")
+    async def bulk(event):
+        seen.append(event.payload["n"])
+
+    for n in range(count):
+        await agent.send(agent.machine_id, "bulk", {"n": n, "pad": "x" * 250_000})
+    await eventually(lambda: len(seen) == count or agent.discarded)
+    assert seen == list(range(count)) and not agent.discarded

@@ -5,6 +5,7 @@ No other deadline of the client is as short as `SOON`, so only noticing the wake
 
 import asyncio
 import time
+from contextlib import closing, suppress
 
 import pytest
 import time_machine
@@ -53,16 +54,25 @@ def wired_to(scripted, enter):
     return connect
 
 
-@pytest.mark.parametrize("has_uploaded", [False, True])
-async def test_a_link_that_died_during_sleep_is_replaced(clock, wired_to, has_uploaded):
+@pytest.mark.parametrize("unconfirmed_frames", [0, 3, 40])
+async def test_a_link_that_died_during_sleep_is_replaced(clock, wired_to, unconfirmed_frames):
     agent, line = await wired_to()
-    if has_uploaded:
-        for _ in range(8):
-            await agent.send(PEER, "bulk", {"a": "x" * 250_000})
-            await line.receive()
-        await asyncio.sleep(1.5)  # A ping confirms that all of it has arrived.
+    line.socket.transport.pause_reading()
+    sends = (agent.send(PEER, "bulk", {"a": "x" * 250_000}) for _ in range(unconfirmed_frames))
+    sending = asyncio.gather(*sends, return_exceptions=True)
+    await asyncio.sleep(0.3)
+    clock.shift(3600)
+    await eventually(lambda: agent.connections == 2, SOON)
+    line.socket.transport.abort()
+    await sending
+
+
+async def test_data_from_before_the_sleep_does_not_keep_a_dead_link(clock, wired_to):
+    agent, line = await wired_to()
     line.socket.transport.pause_reading()
     clock.shift(3600)
+    await asyncio.sleep(1)
+    await line.show()
     await eventually(lambda: agent.connections == 2, SOON)
     line.socket.transport.abort()
 
@@ -113,10 +123,30 @@ async def test_the_bridges_pings_keep_a_slow_upload_alive(upload):
     assert (agent.state, agent.connections) == (State.ONLINE, 1)
 
 
-async def test_setting_the_clock_does_not_drop_a_slow_upload(clock, upload):
-    agent, line = await upload()
+async def test_setting_the_clock_does_not_drop_a_slow_upload(clock, cluster, certificate, enter):
+    async def copy(reader, writer, pause):
+        with closing(writer), suppress(OSError):
+            while data := await reader.read(5000):
+                await asyncio.sleep(len(data) * pause)
+                writer.write(data)
+
+    async def relay(client_reader, client_writer):
+        reader, writer = await asyncio.open_connection("127.0.0.1", cluster.a.port)
+        await asyncio.gather(
+            copy(client_reader, writer, 1 / 50_000), copy(reader, client_writer, 0)
+        )
+
+    server = await enter(await asyncio.start_server(relay, "127.0.0.1", 0))
+    url = cluster.a.url.replace(str(cluster.a.port), str(server.sockets[0].getsockname()[1]))
+    cookie = cluster.login().cookie
+    agent = await enter(Agent("test", url=url, cookie=cookie, ca_file=certificate.ca))
+    seen, payload = [], {"a": "办" * 80_000}  # Fragments end in the middle of a character.
+
+    @agent.on_event("bulk")
+    async def bulk(event):
+        seen.append(event.payload)
+
+    await agent.send(agent.machine_id, "bulk", payload)
     clock.shift(3600)
-    await asyncio.sleep(websocket.WAKE_PONG_SECONDS + 1)
-    line.socket.transport.resume_reading()
-    assert [(await line.receive())["method"] for _ in range(40)] == ["bulk"] * 40
-    assert (agent.state, agent.connections) == (State.ONLINE, 1)
+    await eventually(lambda: seen or agent.connections > 1, 60)
+    assert (seen, agent.connections) == ([payload], 1)

@@ -59,4 +59,4 @@ class Outbox:
             else:
                 self._queue.popleft()
                 written.set_result(True)
-                await socket.write(frame)
+                await socket.write(frame, self.pacer.bytes_per_ping)

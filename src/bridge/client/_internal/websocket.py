@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any, cast
@@ -13,18 +13,16 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.protocol import State
 
 from bridge.client._internal.access import Access, system_trust
+from bridge.client._internal.pacing import BYTES_PER_PING
 from bridge.client._internal.reconnect import after_refusal
 from bridge.client._internal.wake import CHECK_SECONDS, WakeWatch
 from bridge.client.errors import Misconfigured, Unreachable
 from bridge.protocol.rules import MAX_FRAME_BYTES
 
 OPEN_SECONDS = 10.0
-# After waking, the bridge has this long to answer a ping.
+# After waking, the bridge may be silent for this long until it has answered a ping. That ping may
+# be queued behind an upload, but then the pongs to the upload's own pings keep arriving.
 WAKE_PONG_SECONDS = 2.0
-# A ping is queued behind earlier frames, so it gets extra time for them at SLOWEST_UPLOAD bytes a
-# second. To know how many are still in transit, a ping is sent after each UNCONFIRMED_BYTES.
-SLOWEST_UPLOAD = 25_000
-UNCONFIRMED_BYTES = 32 * 1024
 
 # At DEBUG, websockets logs the cookie and every frame. No logging configuration affects this one.
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
@@ -33,13 +31,13 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 class WebSocket(ClientConnection):
     """A websockets connection that also follows asyncio's `Protocol` callbacks.
 
-    websockets answers the bridge's pings without reporting them. During a slow upload they are the
+    websockets handles pings and pongs without reporting them. During a slow upload they are the
     only proof that the connection works, so the arrival of any bytes is recorded.
     """
 
     _tcp: asyncio.Transport | None = None
     _received_at = -math.inf
-    _bytes_written = _bytes_confirmed = 0  # A pong confirms all that was written before its ping.
+    _bytes_since_ping = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._tcp = cast(asyncio.Transport, transport)
@@ -62,11 +60,26 @@ class WebSocket(ClientConnection):
             while True:
                 yield await self.recv(decode=False)
 
-    async def write(self, frame: bytes) -> None:
-        """Write at once if the connection is open, and then wait until there is room for more."""
-        self._bytes_written += len(frame)
+    async def write(self, frame: bytes, bytes_per_ping: int = BYTES_PER_PING) -> None:
+        """Write at once if the connection is open, and then wait until there is room for more.
+
+        The frame is cut into fragments wherever a ping is due. `send` would wait between them, and
+        a close at that moment would lose a message that already counts as written.
+        """
+        assert self._tcp
         with suppress(ConnectionClosed):
-            await self.send(frame, text=True)
+            async with self.send_context():
+                send: Callable[[bytes, bool], None] = self.protocol.send_text
+                while frame:
+                    room = bytes_per_ping - self._bytes_since_ping
+                    piece, frame = frame[:room], frame[room:]
+                    send(piece, not frame)
+                    send = self.protocol.send_continuation
+                    self._bytes_since_ping += len(piece)
+                    if self._bytes_since_ping == bytes_per_ping:
+                        self._bytes_since_ping = 0
+                        self.protocol.send_ping(b"")
+                self._tcp.write(b"".join(self.protocol.data_to_send()))  # It is one system call.
 
     def abort(self) -> None:
         assert self._tcp
@@ -74,38 +87,29 @@ class WebSocket(ClientConnection):
 
     async def watch(self, interval: float, timeout: float, wake: WakeWatch) -> None:
         """Ping after a missed heartbeat or after sleep, and abort if nothing arrives in time."""
-        ping_wanted, pinged_at, deadline = asyncio.Event(), monotonic(), math.inf
+        pinged_at, patience = self._received_at, math.inf
+        wake_ping: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
-            pinger = tasks.create_task(self._send_pings(ping_wanted))
             while self.is_open:
-                now, unconfirmed = monotonic(), self._bytes_written - self._bytes_confirmed
-                if self._received_at >= pinged_at:
-                    deadline = math.inf
+                now = monotonic()
+                silence = now - max(self._received_at, pinged_at)
                 if wake.woke_at > pinged_at:
-                    seconds = WAKE_PONG_SECONDS + unconfirmed / SLOWEST_UPLOAD
-                    pinged_at, deadline = now, now + min(seconds, interval + timeout)
-                    ping_wanted.set()
-                elif now >= deadline:
-                    break
-                elif deadline == math.inf and now - self._received_at >= interval + timeout / 2:
-                    pinged_at, deadline = now, now + timeout / 2
-                    ping_wanted.set()
-                elif unconfirmed > UNCONFIRMED_BYTES:
-                    ping_wanted.set()
+                    pinged_at, patience = now, WAKE_PONG_SECONDS
+                    wake_ping = tasks.create_task(self._ping_and_wait())
+                # After waking only the pong settles it, since other data may date from before.
+                elif self._received_at < pinged_at or (wake_ping and not wake_ping.done()):
+                    if silence >= patience:
+                        break
+                elif silence >= interval + timeout / 2:
+                    pinged_at, patience = now, timeout / 2
+                    tasks.create_task(self._ping_and_wait())
                 await asyncio.sleep(CHECK_SECONDS)
-            pinger.cancel()
-        self.abort()
+            self.abort()  # This also ends the tasks that wait for a pong.
 
-    async def _send_pings(self, wanted: asyncio.Event) -> None:
+    async def _ping_and_wait(self) -> None:
         """This needs its own task, because `ping` blocks while the socket's buffer is full."""
         with suppress(ConnectionClosed):
-            while await wanted.wait():
-                written = self._bytes_written
-                pong = await self.ping()
-                await pong
-                self._bytes_confirmed = written
-                wanted.clear()
-                await asyncio.sleep(CHECK_SECONDS)  # Pings count toward the bridge's rate limit.
+            await (await self.ping())
 
 
 class _connect_without_redirects(connect):
