@@ -91,7 +91,7 @@ class Member(asyncio.Protocol):
 class Crowd:
     def __init__(self, relay, size, per_user=2):
         self.closes = Counter()
-        with relay.redis.client.pipeline(transaction=False) as redis:
+        with relay.deployment.sessions.client.pipeline(transaction=False) as redis:
             ids = [wire.new_id() for _ in range(size // per_user)]
             # Each device has a login of its own.
             self.members = [Member(self, log_in(redis, User.new(id_))) for id_ in ids * per_user]

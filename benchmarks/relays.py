@@ -71,6 +71,7 @@ class BridgeRelay(Relay):
     def start(self):
         postgres, self.redis = self.own(Postgres(durable=True)), self.own(Redis())
         options = {"count": self.instances, "tls": self.tls, "log_level": "info"}
+        options["sessions"] = self.own(Redis())  # Logins must outlast a fault of the other.
         self.deployment = Production(postgres, self.redis, **options | self.limits())
         self.callback(self.deployment.close)
         return [instance.port for instance in self.deployment.instances]
