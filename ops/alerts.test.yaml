@@ -61,8 +61,74 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
-              summary: a keeps losing its subscription, and every connection with it
+              summary: a keeps losing its subscription
               runbook: docs/runbook.md#bridgesubscriptionflapping
+
+  - name: users who stay suspended with Redis back, but not during its outage
+    interval: 15s
+    input_series:
+      - {series: 'bridge_suspended_users{instance="a"}', values: 0x70 40 0x20}
+      - {series: 'bridge_subscription_up{instance="a"}', values: 1x90}
+      - {series: 'bridge_suspended_users{instance="b"}', values: 0x70 40 0x20}
+      - {series: 'bridge_subscription_up{instance="b"}', values: 1x70 0 1x20}
+    alert_rule_test:
+      - {alertname: BridgeUsersSuspended, eval_time: 17m}
+      - alertname: BridgeUsersSuspended
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Users on a stayed suspended though Redis answered
+              runbook: docs/runbook.md#bridgeuserssuspended
+
+  - name: gaps that keep coming, but not many in one outage
+    interval: 1m
+    input_series:
+      - {series: 'bridge_link_gaps_total{instance="a"}', values: 0x10 1+1x20}
+      - {series: 'bridge_link_gaps_total{instance="b"}', values: 0x15 19x15}
+    alert_rule_test:
+      - {alertname: BridgeLinkGaps, eval_time: 12m}
+      - alertname: BridgeLinkGaps
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Messages from a to other instances keep being lost and refused
+              runbook: docs/runbook.md#bridgelinkgaps
+
+  - name: a link that stays silent, but not one to an instance that died
+    interval: 1m
+    input_series:
+      - {series: 'bridge_silent_links{instance="a"}', values: 0 1x30}
+      - {series: 'bridge_silent_links{instance="b"}', values: 0x9 1x10 0x10}
+    alert_rule_test:
+      - {alertname: BridgeLinkSilent, eval_time: 15m}
+      - alertname: BridgeLinkSilent
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Another instance does not answer a
+              runbook: docs/runbook.md#bridgelinksilent
+
+  - name: a budget that stays low, but not a dip or an instance without Redis
+    interval: 1m
+    input_series:
+      - {series: 'bridge_credit_budget_bytes{instance="a"}', values: 2097152x5 524288x25}
+      - {series: 'bridge_subscription_up{instance="a"}', values: 1x30}
+      - {series: 'bridge_credit_budget_bytes{instance="b"}', values: 2097152x18 524288x2 2097152x10}
+      - {series: 'bridge_subscription_up{instance="b"}', values: 1x30}
+      - {series: 'bridge_credit_budget_bytes{instance="c"}', values: 524288x30}
+      - {series: 'bridge_subscription_up{instance="c"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: BridgeCreditLow, eval_time: 10m}
+      - alertname: BridgeCreditLow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Messages to a wait for credit, because Redis delivers slowly
+              runbook: docs/runbook.md#bridgecreditlow
 
   - name: errors that go on, but not one burst
     interval: 1m

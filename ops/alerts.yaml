@@ -30,8 +30,42 @@ groups:
         expr: increase(bridge_subscription_losses_total[15m]) > 2.5
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} keeps losing its subscription, and every connection with it"
+          summary: "{{ $labels.instance }} keeps losing its subscription"
           runbook: docs/runbook.md#bridgesubscriptionflapping
+
+      # This looks back, since the grace ends a suspension too soon for a `for` clause.
+      - alert: BridgeUsersSuspended
+        expr: max_over_time((bridge_suspended_users * bridge_subscription_up)[5m:5s]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Users on {{ $labels.instance }} stayed suspended though Redis answered"
+          runbook: docs/runbook.md#bridgeuserssuspended
+
+      # One outage can leave a gap in every link, so this counts the minutes that had gaps.
+      - alert: BridgeLinkGaps
+        expr: sum_over_time((increase(bridge_link_gaps_total[2m]) > bool 0)[15m:1m]) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: "Messages from {{ $labels.instance }} to other instances keep being lost and refused"
+          runbook: docs/runbook.md#bridgelinkgaps
+
+      # The link to an instance that has died stays silent for up to 11 minutes.
+      - alert: BridgeLinkSilent
+        expr: bridge_silent_links > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Another instance does not answer {{ $labels.instance }}"
+          runbook: docs/runbook.md#bridgelinksilent
+
+      # Waits for credit are usual during large transfers. A budget under half its size is not.
+      - alert: BridgeCreditLow
+        expr: bridge_credit_budget_bytes < 1048576 and bridge_subscription_up == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Messages to {{ $labels.instance }} wait for credit, because Redis delivers slowly"
+          runbook: docs/runbook.md#bridgecreditlow
 
       - alert: BridgeStoreErrors
         expr: rate(bridge_store_errors_total[2m]) > 0

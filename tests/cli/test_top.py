@@ -12,6 +12,7 @@ import pytest
 from tests.support.process import run_bridge
 from tests.support.scenes import PATIENT, Terminal, actors, frozen_phone
 from tests.support.servers import PASSWORD, free_port
+from tests.support.suspension import suspended_user
 
 
 @pytest.fixture
@@ -32,6 +33,16 @@ async def test_once_merges_instances_and_puts_the_stuck_endpoint_first(bridge):
     _, first, *others = map(str.split, table.splitlines())
     assert first[:5] == ["2", "connection", user.id, phone.id, str(actors(bridge.b)[0]["depth"])]
     assert {row[0] for row in others} == {"1", "2"}
+
+
+async def test_an_instance_with_suspended_users_is_not_shown_as_serving(private, own, redis):
+    def state_line(instance):
+        return run_bridge("top", instance.ops_url).stdout.splitlines()[0].split("  ")[1:]
+
+    async with suspended_user(private, own, redis) as instance:
+        state, *facts = state_line(instance)
+        assert state == "suspended" and "suspended users: 1" in facts
+    assert state_line(instance) == ["serving", "connections: 1", "actors: 4"]
 
 
 def test_a_port_may_be_named_in_any_usual_way(bridge):
@@ -69,15 +80,24 @@ def test_a_bad_argument_gets_one_line(arguments, advice):
     assert advice in done.stderr and PASSWORD not in done.stderr
 
 
-def test_an_answer_cannot_write_escapes_or_markup(own):
-    class Impostor(BaseHTTPRequestHandler):
+def top_of_a_stand_in(own, **fields):
+    class StandIn(BaseHTTPRequestHandler):
         def do_GET(self):
-            report = {"state": "\x1b[2J[/bold]", "connections": 0, "matched": 0, "actors": []}
+            report = {"state": "serving", "connections": 0, "matched": 0, "actors": []} | fields
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(report).encode())
 
-    server = own(HTTPServer(("127.0.0.1", 0), Impostor))
+    server = own(HTTPServer(("127.0.0.1", 0), StandIn))
     Thread(target=server.handle_request, daemon=True).start()
-    assert "?[2J[/bold]" in run_bridge("top", server.server_port).stdout
+    return run_bridge("top", server.server_port).stdout
+
+
+def test_an_answer_cannot_write_escapes_or_markup(own):
+    assert "?[2J[/bold]" in top_of_a_stand_in(own, state="\x1b[2J[/bold]")
+
+
+def test_the_state_line_counts_trouble_with_links(own):
+    shown = top_of_a_stand_in(own, silent_links=1, link_gaps=2, credit_waits=3)
+    assert "serving  connections: 0  actors: 0  silent links: 1  gaps: 2  credit waits: 3" in shown
 
 
 async def test_a_narrow_terminal_follows_live_sorts_on_a_key_and_is_left_as_it_was(bridge, own):

@@ -1,13 +1,15 @@
 """The operations page, and CORS, in real Chromium."""
 
 import re
+import signal
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.scenes import PATIENT, frozen_phone
-from tests.support.servers import program
-from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id
+from tests.support.servers import Redis, program
+from tests.support.suspension import report, suspended_user
+from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id, pair
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -19,6 +21,11 @@ async def page():
         browser = await playwright.chromium.launch(executable_path=path)
         yield await browser.new_page()
         await browser.close()
+
+
+async def has_risen(page, chart):
+    points = await page.locator(f"#{chart} polyline").get_attribute("points")
+    return len({point.split(",")[1] for point in points.split()}) > 1
 
 
 async def test_an_sre_finds_the_stuck_user_with_nothing_loaded_from_outside(shared, page):
@@ -57,21 +64,56 @@ async def test_the_charts_follow_traffic_and_a_dead_instance_is_not_shown_as_wel
     deployment = private(count=1)
     desktop = await Endpoint.join(deployment.a, deployment.login())
     await page.goto(deployment.a.ops_url)
-    await expect(page.locator("output")).to_have_text(["0/s", "0/s", re.compile(r"\d ms")])
-
-    async def has_risen(chart):
-        points = await page.locator(f"#{chart} polyline").get_attribute("points")
-        return len({point.split(",")[1] for point in points.split()}) > 1
+    at_rest = ["0/s", "0/s", re.compile(r"\d ms"), "0", "0/s", "0/s"]
+    await expect(page.locator("output")).to_have_text(at_rest)
 
     await desktop.reaches(desktop)
-    await eventually(lambda: has_risen("throughput"))
-    assert not await has_risen("errors")
+    await eventually(lambda: has_risen(page, "throughput"))
+    assert not await has_risen(page, "errors")
     await desktop.error(await desktop.send(new_id()))
-    await eventually(lambda: has_risen("errors"))
-    await eventually(lambda: has_risen("lag"))
+    await eventually(lambda: has_risen(page, "errors"))
+    await eventually(lambda: has_risen(page, "lag"))
 
     deployment.a.kill()
     await expect(page.locator("#state")).to_contain_text("not answering")
+
+
+async def test_an_instance_with_suspended_users_is_not_shown_as_well(private, own, redis, page):
+    state = page.locator("#state")
+    async with suspended_user(private, own, redis) as instance:
+        await page.goto(instance.ops_url)
+        await expect(state).to_have_text("suspended")
+        await expect(state).not_to_have_class("serving")
+        await expect(page.locator("#facts")).to_contain_text("suspended users: 1")
+        await expect(page.locator("#suspended output")).to_have_text("1")
+    await expect(state).to_have_text("serving")
+    await expect(page.locator("#suspended output")).to_have_text("0")
+
+
+async def test_waits_for_credit_silent_links_and_gaps_are_shown(private, own, page):
+    redis = own(Redis())
+    deployment = private(redis=redis, count=1)
+    deployment.add_instance()
+    subscriber_of_b = max(int(client["id"]) for client in redis.client.client_list("pubsub"))
+    desktop, phone = await pair(deployment)
+    await page.goto(deployment.a.ops_url)
+    await expect(page.locator("#credit output")).to_have_text("0/s")
+
+    await desktop.reaches(phone)  # Opening a link does not count as a wait.
+    await desktop.send(phone, {"pad": "x" * 100_000})  # More than a new link's credit.
+    await phone.receive()
+    await eventually(lambda: has_risen(page, "credit"))
+    assert not await has_risen(page, "gaps")
+
+    await desktop.reaches(phone)  # The link is now open, so the next message is published at once.
+    deployment.b.process.send_signal(signal.SIGSTOP)
+    redis.client.client_kill_filter(_id=subscriber_of_b)
+    await desktop.send(phone)
+    await expect(page.locator("#facts")).to_contain_text("silent links: 1")
+    deployment.b.process.send_signal(signal.SIGCONT)
+    await eventually(lambda: has_risen(page, "gaps"))
+    counts = report(deployment.a)
+    assert (counts["link_gaps"], counts["silent_links"]) == (1, 0) and counts["credit_waits"] >= 1
 
 
 async def test_a_browser_lets_only_an_allowed_origin_use_the_api(shared, private, page):

@@ -42,7 +42,7 @@ async def test_every_query_of_the_dashboard_and_the_alerts_finds_data(shared, ow
     assert len(queries) >= len([panel for panel in panels if panel["type"] != "row"]) > 0
     empty = {q.replace("$instance", ".*").replace("$__rate_interval", "1m") for q in queries}
     # Without its threshold, an alert's expression must have a value too.
-    empty |= {re.sub(r"^absent| (>|==) [\d.]+", "", rule["expr"]) for rule in RULES}
+    empty |= {re.sub(r"^absent| (<|>|==) [\d.]+", "", rule["expr"]) for rule in RULES}
 
     def has_data(query):
         return any(math.isfinite(float(row["value"][1])) for row in prometheus.query(query))

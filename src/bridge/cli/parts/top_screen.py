@@ -121,8 +121,7 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
     for number, (port, answer) in enumerate(answers.items(), 1):
         name = f"{number}  {port.name}" if is_several else port.name
         if isinstance(answer, Report):
-            facts = f"{answer.state}  connections: {answer.connections}  actors: {answer.matched}"
-            states.append(_plain(f"{name}  {facts}", "" if answer.state == "serving" else "red"))
+            states.append(_state_line(name, answer))
             rows += [(number, row) for row in answer.actors]
         else:
             states.append(_plain(f"{name}  {answer}", "red"))
@@ -141,6 +140,20 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
         cells = [str(number)] * is_several + [row.kind, *ids, *_figures(row)]
         table.add_row(*map(_plain, cells), style="red" if row.oldest_age >= STUCK_SECONDS else "")
     return Group(*states, "", table)
+
+
+def _state_line(name: str, report: Report) -> Text:
+    # The subscription can be up while users still wait for their recovery.
+    state = "suspended" if report.state == "serving" and report.suspended_users else report.state
+    troubles = {
+        "suspended users": report.suspended_users,
+        "silent links": report.silent_links,
+        "gaps": report.link_gaps,
+        "credit waits": report.credit_waits,
+    }
+    facts = [f"connections: {report.connections}", f"actors: {report.matched}"]
+    facts += [f"{label}: {count}" for label, count in troubles.items() if count]
+    return _plain("  ".join([name, state, *facts]), "" if state == "serving" else "red")
 
 
 def _figures(row: Row) -> list[str]:

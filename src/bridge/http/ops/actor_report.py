@@ -1,4 +1,4 @@
-"""The report behind `/actors`: the mailboxes of single actors.
+"""The report behind `/actors`: the instance's state, and the mailboxes of single actors.
 
 It is computed on request, so routing pays nothing for it. The event loop runs between slices of
 actors, which means that the figures are spread over some milliseconds.
@@ -15,9 +15,9 @@ from typing import Any, Self, TypeVar
 
 from msgspec import Struct
 
+from bridge import metrics
 from bridge.actors.runtime import Actor
 from bridge.actors.supervisor import Supervisor
-from bridge.metrics import ACTOR_KINDS
 
 T = TypeVar("T")
 
@@ -47,6 +47,11 @@ class Report(Struct):
     connections: int
     matched: int
     actors: list[Row]
+    # These have defaults, so that `bridge top` can read an instance that does not send them.
+    suspended_users: int = 0
+    silent_links: int = 0
+    link_gaps: int = 0
+    credit_waits: int = 0
 
 
 class Query(Struct, frozen=True):
@@ -68,8 +73,8 @@ class Query(Struct, frozen=True):
             raise BadQuery(f"sort must be one of {', '.join(SORTS)}")
         if not (re.fullmatch("[0-9]{1,4}", limit) and 1 <= int(limit) <= MOST_ROWS):
             raise BadQuery(f"limit must be a whole number from 1 to {MOST_ROWS}")
-        if kind and kind not in ACTOR_KINDS:
-            raise BadQuery(f"kind must be one of {', '.join(ACTOR_KINDS)}")
+        if kind and kind not in metrics.ACTOR_KINDS:
+            raise BadQuery(f"kind must be one of {', '.join(metrics.ACTOR_KINDS)}")
         if not re.fullmatch("[0-9a-f-]{0,36}", user):
             raise BadQuery("user must be a user's UUID, or the start of one")
         return cls(sort, int(limit), kind, user)
@@ -90,14 +95,23 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
 async def build_report(supervisor: Supervisor, query: Query) -> Report:
     first_rows: list[Row] = []
     matched = 0
-    for kind in [query.kind] if query.kind else ACTOR_KINDS:
+    for kind in [query.kind] if query.kind else metrics.ACTOR_KINDS:
         async for actors in in_slices(list(supervisor.scheduler.kinds[kind].live)):
             rows = [_row(actor) for actor in actors if actor.user.startswith(query.user)]
             matched += len(rows)
             first_rows = heapq.nlargest(query.limit, first_rows + rows, key=query.rank)
     state = "serving" if supervisor.is_subscribed else "unsubscribed"
     state = "draining" if supervisor.is_draining else state
-    return Report(state, len(supervisor.connections), matched, first_rows)
+    return Report(
+        state=state,
+        connections=len(supervisor.connections),
+        matched=matched,
+        actors=first_rows,
+        suspended_users=metrics.suspended_users.value,
+        silent_links=metrics.silent_links.value,
+        link_gaps=metrics.link_gaps.value,
+        credit_waits=metrics.credit_waits.value,
+    )
 
 
 def _row(actor: Actor[Any]) -> Row:
