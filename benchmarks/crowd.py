@@ -10,8 +10,8 @@ from tests.support.deployment import User, log_in
 
 
 class Member(asyncio.Protocol):
-    def __init__(self, crowd, user):
-        self.crowd, self.user, self.id = crowd, user, wire.new_id()
+    def __init__(self, crowd, user, machine_id=None):
+        self.crowd, self.user, self.id = crowd, user, machine_id or wire.new_id()
         self._request, self._hello = (
             raw.upgrade_request(user.cookie),
             raw.frame(wire.hello(self.id)),

@@ -4,7 +4,7 @@ import asyncio
 import signal
 import time
 
-from benchmarks.crowd import Crowd
+from benchmarks.crowd import Crowd, Member
 from benchmarks.relays import DefaultLimits
 from tests.support import raw, wire
 from tests.support.outages import OUTAGES
@@ -48,7 +48,10 @@ async def frozen_instance():
         crowd = Crowd(relay, 6, per_user=6)
         await crowd.connect(relay.ports[1])
         relay.deployment.b.process.send_signal(signal.SIGSTOP)
-        seconds = await crowd.connect(relay.ports[0])
+        moved = Crowd(relay, 0)
+        for old in crowd.members:
+            moved.members.append(Member(moved, old.user, old.id))
+        seconds = await moved.connect(relay.ports[0])
         yield "Six endpoints that move from a frozen instance are welcomed", f"{seconds:.2f} s"
 
 

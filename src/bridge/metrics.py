@@ -159,7 +159,7 @@ routing_latency = _histogram(
     path=("local", "remote"),
 )
 publish_batch = _histogram(
-    "publish_batch_messages", "Agent messages in one round of publishing.", _POWERS_OF_TWO
+    "publish_batch_messages", "Agent messages in one batch to another instance.", _POWERS_OF_TWO
 ).of()
 
 store_latency = _histogram("store_latency_seconds", "Time of a store call.", store=STORES)

@@ -50,8 +50,9 @@ def assuming_lost(action):
 
     def wrap(reopen):
         def hasty(link):
-            for parcel, _, published_at in link._unsettled if link._is_open else ():
-                action(link, parcel, published_at)
+            for sent in link._unsettled if link._is_open else ():
+                for parcel in sent.parcels:
+                    action(link, parcel, sent.at)
             reopen(link)
 
         return hasty

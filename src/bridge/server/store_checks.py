@@ -164,7 +164,7 @@ async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
 def _eviction(name: str, info: dict[str, str]) -> Finding:
     remedy = "Set maxmemory-policy to noeviction, or give the bridge a Redis of its own."
     if (policy := info.get("maxmemory_policy")) is None:
-        remedy = "See for yourself that maxmemory-policy is noeviction."
+        remedy = "Allow INFO: without it, recovery needs PostgreSQL. Is the policy noeviction?"
         return Finding("warning", f"{name}: INFO does not tell the eviction policy", remedy)
     # Every key of ours expires, so the volatile policies take them as readily as the others.
     if policy != "noeviction" and info.get("maxmemory") != "0":

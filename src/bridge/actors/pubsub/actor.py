@@ -178,18 +178,14 @@ class PubSubActor(Actor[Message]):
     def _publish(self, now: float) -> None:
         """Each round carries what has gathered during the one before, from each link in turn."""
         records, self._control = self._control, defaultdict(list)
-        room, count = ROUND_BYTES, 0
+        room = ROUND_BYTES
         for instance, link in list(self._due.items()):
             del self._due[instance]
             if record := link.next_record(room, now):
                 records[instance].append(record)
-            if type(record) is wire.Batch:
-                count += sum([len(parcel.frames) for parcel in record.parcels if parcel])
-                if (room := room - record.size) <= 0:
-                    self._due[instance] = link
-                    break
-        if count:
-            metrics.publish_batch.observe(count)
+            if type(record) is wire.Batch and (room := room - record.size) <= 0:
+                self._due[instance] = link
+                break
         if records:
             self._is_publishing = True
             data = {to: wire.encode(self._instance, each) for to, each in records.items()}
@@ -219,9 +215,12 @@ class PubSubActor(Actor[Message]):
             self.tell_later(left, CheckFence(token))
 
     def backlog(self) -> Backlog | None:
-        times = [at for link in self._links.values() for _, _, at in link.waiting()]
-        size, mail = sum(link.waiting_bytes for link in self._links.values()), super().backlog()
-        return Backlog(len(times), size, min(times)).plus(mail) if times else mail
+        backlog = super().backlog()
+        for link in self._links.values():
+            if link.waiting_bytes:
+                waiting = Backlog(len(link.waiting()), link.waiting_bytes, link.waiting_since())
+                backlog = waiting.plus(backlog)
+        return backlog
 
     # Reporting. A flush through the router and the connections first brings in every refusal.
 
@@ -293,6 +292,6 @@ class PubSubActor(Actor[Message]):
         self._status.trusted_until = 0.0
         self._subscribed_at = None
         parcels = [message.parcel for message in unhandled if type(message) is Forward]
-        parcels += [parcel for link in self._links.values() for parcel, _, _ in link.waiting()]
+        parcels += [parcel for link in self._links.values() for parcel in link.waiting()]
         for parcel in parcels:
             self._outcomes.record(parcel, "routing_stopped")

@@ -9,6 +9,7 @@ A crash closes all of this instance's connections with 1013, and a new router ta
 from enum import Enum, auto
 from time import monotonic
 
+from bridge import metrics
 from bridge.actors import messages
 from bridge.actors.directory import rules
 from bridge.actors.messages import Connection, Forward, Parcel, PubSub, ToRouter, Undeliverable
@@ -181,6 +182,7 @@ class RouterActor(Actor[Message]):
                 self._tables.update(parcel.user, table, now)
 
     def on_stop(self, unhandled: list[Message]) -> None:
+        metrics.suspended_users.value = 0
         for message in unhandled:
             if isinstance(message, Parcel | Undeliverable):
                 parcel = message if isinstance(message, Parcel) else message.parcel

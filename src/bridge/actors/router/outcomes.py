@@ -31,6 +31,13 @@ class Outcomes:
         if self._is_verbose:
             _log_messages(parcel, result)
 
+    def record_forwarded(self, parcels: list[Parcel]) -> None:
+        count = sum([len(parcel.frames) for parcel in parcels])
+        self._counters["forwarded"][True].value += count
+        metrics.publish_batch.observe(count)
+        for parcel in parcels if self._is_verbose else ():
+            _log_messages(parcel, "forwarded")
+
     def record_unrouted(self, user: str, source: str, frame: bytes, result: str) -> None:
         """For a frame that never became part of a parcel."""
         self._counters[result][False].value += 1
