@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.deployment import BRISK, MARKER
+from tests.support.proxy import Proxy
 from tests.support.sabotage import BROKEN, COMMAND, POISON
 from tests.support.wire import Endpoint, eventually, http, is_ready, pair, rest
 
@@ -88,3 +89,21 @@ async def test_a_task_that_crashes_is_restarted_and_fails_readiness_while_it_per
     deployment.logout(user)
     assert await phone.ending() == ("unauthorized", 4003)
     await eventually(lambda: is_ready(instance), 30)
+
+
+async def test_a_request_during_the_routers_restart_does_not_lock_its_user_out(
+    private, own, redis, request
+):
+    link, planted = own(Proxy(redis.port)), (*COMMAND, "crashing-router")
+    options = {"command": planted, "cwd": request.config.rootpath, "crashes_allowed": True}
+    deployment = private(count=1, session_redis_url=redis.url(link.port), **options)
+    crasher, user = await Endpoint.join(deployment.a, deployment.login()), deployment.login()
+    link.black_hole()
+    listing = asyncio.create_task(rest(deployment.a, user))
+    await asyncio.sleep(0.2)
+    await crasher.send(crasher, {POISON: MARKER})
+    await crasher.ending()
+    link.heal()
+    await listing
+    await eventually(lambda: is_ready(deployment.a))
+    await Endpoint.join(deployment.a, user)

@@ -114,3 +114,16 @@ def test_a_receiver_that_has_forgotten_the_link_does_not_call_its_messages_lost(
     pair.receiver = InboundLinks(None)
     pair.wait(3), pair.publish(), pair.deliver(), pair.report(), pair.deliver()
     assert pair.sender.is_idle and len(pair.delivered) == 1 and not pair.refused
+
+
+def test_a_sender_that_stops_with_a_grant_does_not_keep_credit_from_others():
+    receiver = InboundLinks(None)
+    receiver.on_probe(0, latency=10)  # The budget is at its least.
+
+    def credit_of(origin, now):
+        receiver.on_sync(origin, wire.Sync(1, 0, 1 << 20, 0), now)
+        return dict(receiver.reports(receiver.positions()))[origin].credit
+
+    assert credit_of("stops", 1) > 400_000 > credit_of("other", 1.1)
+    receiver.on_probe(1.5, latency=10)
+    assert credit_of("other", 1.5) > 400_000

@@ -56,3 +56,15 @@ async def test_a_close_whose_messages_cannot_be_settled_is_answered_with_1013(pr
     # The user's other connections have nothing to do with that.
     assert await send_and_close(laptop, desktop.id) == ([], 1000)
     assert await send_and_close(desktop, new_id()) == (["target_unavailable"], 1013)
+
+
+async def test_a_message_to_a_connection_that_has_since_ended_does_not_hold_up_a_close(private):
+    deployment = private()
+    phone = await Endpoint.join(deployment.b, user := deployment.login())
+    desktop = await RawClient.join(deployment.a, user)
+    desktop.write(frame(message(phone.id)))
+    await phone.receive()
+    deployment.b.process.send_signal(signal.SIGSTOP)
+    desktop.write(frame(message(phone.id)))
+    await Endpoint.join(deployment.a, user, phone.id)
+    assert await send_and_close(desktop, phone.id) == ([], 1000)

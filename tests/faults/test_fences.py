@@ -10,7 +10,16 @@ from websockets.exceptions import ConnectionClosed
 from tests.support.deployment import DEFAULT_TIMING
 from tests.support.outages import OUTAGES
 from tests.support.proxy import subscribers
-from tests.support.wire import Endpoint, eventually, is_ready, listed, pair, rest
+from tests.support.wire import (
+    Endpoint,
+    eventually,
+    hello,
+    is_ready,
+    listed,
+    open_socket,
+    pair,
+    rest,
+)
 
 ENDINGS = {"revoke": ("endpoint_revoked", 4002), "replace": (None, 4001)}
 
@@ -94,19 +103,23 @@ async def test_after_a_loss_a_later_hello_without_a_lease_closes_with_a_code_tha
     await desktop.sees(phone, online=False)
 
 
-async def test_older_data_does_not_bring_back_an_endpoint_that_has_left(rig):
+@pytest.mark.parametrize("instance_stops", [False, True])
+async def test_older_data_does_not_bring_back_an_endpoint_that_has_left(rig, instance_stops):
     deployment = rig(**DEFAULT_TIMING)
     desktop, phone = await pair(deployment, user := deployment.login())
     async with OUTAGES["restart_older"](deployment.redis, None, None):
         await phone.socket.close()
         await desktop.sees(phone, online=False)
+        seen = len(desktop.snapshots)
+        if instance_stops:
+            await asyncio.to_thread(deployment.b.stop)
 
     async def is_offline():
         response = await rest(deployment.a, user, "GET", f"/{phone.id}")
         return response.is_success and not response.json()["data"]["online"]
 
     await eventually(is_offline)
-    await desktop.sees(phone, online=False)
+    assert not any(snapshot[phone.id]["online"] for snapshot in desktop.snapshots[seen:])
     assert (await listed(deployment.a, user))[desktop.id]["online"]
 
 
@@ -120,3 +133,16 @@ async def test_endpoints_that_move_from_a_frozen_instance_do_not_wait_in_turn(pr
     deployment.b.process.send_signal(signal.SIGCONT)
     assert [await each.ending() for each in old] == [(None, 4001)] * 6
     await new[0].reaches(new[5])
+
+
+async def test_a_hello_that_failed_in_an_outage_does_not_count_as_a_replacement(rig):
+    deployment = rig(**DEFAULT_TIMING)
+    old = await Endpoint.join(deployment.a, user := deployment.login())
+    rival = Endpoint(await open_socket(deployment.b, user), old.id)
+    deployment.redis_link.refuse()
+    async with OUTAGES["restart_empty"](deployment.redis, None, None):
+        await rival.send_frame(hello(old.id))
+        assert (await rival.ending())[1] == 1013
+    await eventually(lambda: deployment.redis.client.keys("*leases"))
+    deployment.redis_link.heal()
+    assert await old.ending() == ("service_unavailable", 1013)

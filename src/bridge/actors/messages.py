@@ -288,6 +288,7 @@ class Settle(Struct):
 
     user: str
     generation: int
+    peers: set[int]  # The generations of the user's connections that may still be open.
 
 
 class Settled(Struct):

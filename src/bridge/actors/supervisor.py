@@ -106,6 +106,9 @@ class Supervisor:
         return self._instance, self._router
 
     def _start_routing(self) -> None:
+        # A request that came during the restart has made a directory with the old addresses.
+        for directory in list(self._directories.values()):
+            directory.stop()
         stores, outcomes, self._restart = self.stores, self._outcomes, None
         self._instance = name = secrets.token_hex(8)
         grace = self.settings.outage_grace

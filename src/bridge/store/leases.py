@@ -19,6 +19,7 @@ class Lease(Struct, frozen=True, gc=False):
     seen_at: int
     revoked: bool = False
     expired: bool = False  # It was not renewed in time. Its instance may still reclaim it.
+    unclaimed: bool = False  # It was released with no claim on record, so it replaced nothing.
 
 
 class Presence(Struct, frozen=True):
@@ -33,12 +34,12 @@ class Presence(Struct, frozen=True):
 class Takeover(Struct, frozen=True):
     replaced: bool  # Whether this call ended a live lease.
     instances_to_fence: list[str]  # These may not know yet that they lost a lease of this user.
-    longest_wait: float = 0.0  # After so many seconds they have found out, or stopped routing.
-    least_wait: float = 0.0  # Redis lost data lately, so unknown instances may need this long.
+    answer_wait: float = 0.0  # After so many seconds they have found out, or stopped routing.
+    loss_wait: float = 0.0  # Redis lost data lately, so unknown instances may need this long.
 
     @property
     def needs_fence(self) -> bool:
-        return bool(self.instances_to_fence or self.least_wait)
+        return bool(self.instances_to_fence or self.loss_wait)
 
 
 class Reclaim(NamedTuple):

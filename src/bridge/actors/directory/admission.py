@@ -55,14 +55,14 @@ async def admit(state: UserState, join: Join, directory: Directory) -> None:
         state.fences += 1
         services.pubsub.tell(Fence(takeover, directory, join.connection))
     else:
-        member.is_fenced = True
+        member.has_passed_fence = True
 
 
 def end_fence(state: UserState, connection: Connection, has_passed: bool) -> None:
     if not has_passed:
         connection.tell(UNAVAILABLE)
     elif member := state.members.get(connection):
-        member.is_fenced = state.has_changed = True
+        member.has_passed_fence = state.has_changed = True
 
 
 def dismiss(state: UserState, connection: Connection) -> None:

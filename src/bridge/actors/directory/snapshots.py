@@ -14,13 +14,15 @@ def broadcast(state: UserState) -> None:
     live = {lease.generation for lease in presence.leases.values() if lease.instance}
     audience = [(each, member) for each, member in members.items() if member.generation in live]
     # A lease that was just claimed is on its way here, and will bring a newer snapshot.
-    is_early = any(not m.is_welcomed and m.generation > presence.revision for m in members.values())
-    if is_early or not audience:
+    awaits_lease = any(
+        not m.is_welcomed and m.generation > presence.revision for m in members.values()
+    )
+    if awaits_lease or not audience:
         return
     snapshot = encode(Snapshot(rules.snapshot(state.roster, presence)))
     is_new, state.snapshot_hash = hash(snapshot) != state.snapshot_hash, hash(snapshot)
     for connection, member in audience:
-        if member.is_fenced and not member.is_welcomed:
+        if member.has_passed_fence and not member.is_welcomed:
             member.is_welcomed = True
             version = state.roster.endpoints[member.machine].protocol_version
             welcome = _welcome(version, state.services.settings)

@@ -38,7 +38,7 @@ class Member(Struct, gc=False):
 
     machine: str
     generation: int
-    is_fenced: bool = False  # No older connection of this endpoint can still be routing.
+    has_passed_fence: bool = False  # No older connection of this endpoint can still be routing.
     is_welcomed: bool = False
 
 

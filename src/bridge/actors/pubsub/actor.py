@@ -198,10 +198,15 @@ class PubSubActor(Actor[Message]):
     def _check_settling(self, now: float) -> None:
         if not self._settling:
             return
-        unsettled = {sender for link in self._links.values() for sender in link.senders()}
+        links = [(link.is_silent, link.targets_by_sender()) for link in self._links.values()]
         waiting, self._settling = self._settling, []
         for settle, since in waiting:
-            is_settled = (settle.user, settle.generation) not in unsettled
+            # A silent instance will never report on a connection that has since ended.
+            is_settled = all(
+                (targets := by_sender.get((settle.user, settle.generation))) is None
+                or (is_silent and not targets & settle.peers)
+                for is_silent, by_sender in links
+            )
             if is_settled or now - since > SETTLE_MARGIN:
                 settled = messages.Settled(settle.user, settle.generation, is_settled)
                 self._router.tell_after_others(settled)

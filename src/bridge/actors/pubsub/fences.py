@@ -41,7 +41,7 @@ class Fences:
             return None
         wait.unanswered.discard(answered_by)
         takeover = wait.fence.takeover
-        seconds = max(takeover.least_wait, takeover.longest_wait if wait.unanswered else 0)
+        seconds = max(takeover.loss_wait, takeover.answer_wait if wait.unanswered else 0)
         if (left := wait.started + seconds - now) > 0:
             return left
         del self._waits[token]

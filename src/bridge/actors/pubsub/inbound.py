@@ -21,6 +21,8 @@ GRANT_BYTES = 512 * KIB
 MOST_BUDGET = 2 * MIB
 # The budget shrinks while probes take longer than this, since they queue behind the data.
 TIMELY_PROBE_SECONDS = 0.2
+# A sender that has not used its grant in this long has stopped, so others get that credit.
+GRANT_SECONDS = 0.4
 # By now a sender that has been quiet has discarded its credit.
 INACTIVE_SECONDS = 5.0
 # This is far longer than a sender keeps its own end.
@@ -30,7 +32,7 @@ FORGET_SECONDS = 3600.0
 class _Link:
     def __init__(self, accepted: int) -> None:
         self.epoch = 0
-        self.accepted = self.unknown = accepted
+        self.accepted = self.unknown_up_to = accepted
         self.has_gap = False
         self.refusals: list[Refusal] = []  # Until the sender confirms them.
         self.standing = LEAST_CREDIT
@@ -65,7 +67,7 @@ class InboundLinks:
             link.epoch, link.has_gap = sync.epoch, False
             link.standing, link.granted = LEAST_CREDIT, 0
             if sync.published < link.accepted:  # The sender had forgotten the link.
-                link.accepted, link.unknown, link.refusals = sync.published, 0, []
+                link.accepted, link.unknown_up_to, link.refusals = sync.published, 0, []
         elif sync.published > link.accepted:
             link.has_gap = True
         self._note(origin, link, sync, now)
@@ -118,7 +120,10 @@ class InboundLinks:
                 link.standing, link.unreported_bytes = max(LEAST_CREDIT, min(recent, share)), 0
                 refusals = [each for each in link.refusals if each.number <= accepted]
                 credit = link.standing + link.granted
-                yield origin, Report(epoch, accepted, refusals, credit, link.has_gap, link.unknown)
+                yield (
+                    origin,
+                    Report(epoch, accepted, refusals, credit, link.has_gap, link.unknown_up_to),
+                )
 
     def _grant(self) -> None:
         for origin, link in self._active.items():
@@ -130,7 +135,7 @@ class InboundLinks:
         for link in self._asking.values():
             link.granted = 0
         free = self._budget - sum(link.granted for link in self._active.values())
-        share = max(GRANT_BYTES, self._budget // len(self._asking))
+        share = max(GRANT_BYTES, self._budget // (len(self._asking) + 1))
         for origin, link in list(self._asking.items()):
             if (grant := min(link.wants, share)) > free:
                 break
@@ -143,10 +148,13 @@ class InboundLinks:
         self._budget = max(GRANT_BYTES, min(MOST_BUDGET, int(self._budget * factor)))
         metrics.credit_budget.value = self._budget
         for origin, link in list(self._links.items()):
-            if sent_at - link.heard_at > INACTIVE_SECONDS and origin in self._active:
-                link.standing, link.granted, link.wants = LEAST_CREDIT, 0, 0
-                del self._active[origin]
+            quiet = sent_at - link.heard_at
+            if quiet > GRANT_SECONDS:
+                link.granted = link.wants = 0
                 self._asking.pop(origin, None)
-            elif sent_at - link.heard_at > FORGET_SECONDS:
+            if quiet > INACTIVE_SECONDS:
+                link.standing = LEAST_CREDIT
+                self._active.pop(origin, None)
+            if quiet > FORGET_SECONDS:
                 del self._links[origin]
         self.is_urgent |= bool(self._asking)

@@ -6,7 +6,7 @@ said how far it got. Only then is it certain which parcels were lost.
 """
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
@@ -34,6 +34,8 @@ READY_BYTES = 256 * KIB
 SMALL_BYTES = 4 * KIB
 # What a parcel adds to its frames on the wire.
 PARCEL_OVERHEAD = 200
+# A stamped frame has its message id within this many bytes.
+ID_BYTES = 80
 
 # One counter serves all links, so that a link that was forgotten begins with a newer epoch.
 _epochs = itertools.count(1)
@@ -84,7 +86,7 @@ class OutboundLink:
             self._router.tell(Undeliverable(parcel, problems.TARGET_UNREACHABLE))
             return
         if not (self._ready or self._unsettled or self._queues):
-            self._awaits_report_since = now
+            self._awaits_report_since, self._absent_since = now, inf
         size = sum(map(len, parcel.frames)) + PARCEL_OVERHEAD
         self.waiting_bytes += size
         may_skip = not self._queues or (size <= SMALL_BYTES and parcel.user not in self._queues)
@@ -161,7 +163,7 @@ class OutboundLink:
         while self._unsettled and self._settled < report.settled:
             parcels, before = self._unsettled.popleft().parcels, self._settled
             self._settled += len(parcels)
-            if self._settled <= report.unknown:
+            if self._settled <= report.unknown_up_to:
                 self._give_up(parcels)
             for refusal in report.refusals:
                 if before < refusal.number <= self._settled:
@@ -223,10 +225,12 @@ class OutboundLink:
     def waiting_since(self) -> float:
         return min((queue.parcels[0][2] for queue in self._queues.values()), default=self.used_at)
 
-    def senders(self) -> set[tuple[str, int]]:
-        """The connections whose messages are not settled, by user and generation."""
-        parcels = itertools.chain(self.waiting(), self._unsettled_parcels())
-        return {(parcel.user, parcel.source_generation) for parcel in parcels}
+    def targets_by_sender(self) -> dict[tuple[str, int], set[int]]:
+        """For each user and generation with unsettled messages, their targets' generations."""
+        targets = defaultdict(set)
+        for parcel in itertools.chain(self.waiting(), self._unsettled_parcels()):
+            targets[parcel.user, parcel.source_generation].add(parcel.target_generation)
+        return targets
 
     def _unsettled_parcels(self) -> Iterator[Parcel]:
         return itertools.chain.from_iterable(sent.parcels for sent in self._unsettled)
@@ -239,6 +243,7 @@ class OutboundLink:
     def _give_up(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
             self._outcomes.record(parcel, "unknown")
+            parcel.frames = [frame[:ID_BYTES] for frame in parcel.frames]  # For a late report.
         self._router.tell(Overdue(parcels))
 
     def _refuse_waiting(self, problem: Problem) -> None:

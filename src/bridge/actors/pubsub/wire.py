@@ -57,7 +57,7 @@ class Report(Struct, array_like=True, tag=4, gc=False):
     refusals: list[Refusal]
     credit: int  # Bytes that may be published beyond `settled`.
     has_gap: bool
-    unknown: int  # The receiver has no record of the parcels up to this number.
+    unknown_up_to: int  # The receiver has no record of the parcels up to this number.
 
 
 class Barrier(Struct, array_like=True, tag=5, gc=False):

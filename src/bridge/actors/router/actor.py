@@ -59,7 +59,7 @@ class RouterActor(Actor[Message]):
                 self._route_arrival(message)
             else:
                 self._route(message)
-        if self._tables.unsteady and not self._has_timer:
+        if self._tables.recovering and not self._has_timer:
             self._has_timer = True
             self.tell_later(CHECK_SECONDS, Internal.CHECK_TIMES)
             self._tables.answer_questions(now)
@@ -154,7 +154,7 @@ class RouterActor(Actor[Message]):
             case messages.Subscribed(may_have_lost_data):
                 tables.suspend_all(now, is_subscribed=True, needs_roster=may_have_lost_data)
             case messages.ListSuspended():
-                tables.hold(message)
+                tables.wait_for_users(message)
             case messages.Verified():
                 tables.verify(message, now)
             case Internal.CHECK_TIMES:
@@ -168,8 +168,11 @@ class RouterActor(Actor[Message]):
                 if attach.connection is detach.connection:
                     table.detach(generation)
                     if detach.after_peer_close:
+                        peers = {
+                            each.generation for each in (table.routes | table.awaited).values()
+                        }
                         self._settling[detach.user, generation] = detach.connection
-                        self._pubsub.tell(messages.Settle(detach.user, generation))
+                        self._pubsub.tell(messages.Settle(detach.user, generation, peers))
             self._tables.update(detach.user, table, now)
 
     def _close_sender_if_both_are_open(self, parcel: Parcel, now: float) -> None:

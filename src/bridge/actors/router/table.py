@@ -19,7 +19,7 @@ _NO_LEASES: dict[str, Lease] = {}
 class Suspension:
     """Why nothing is routed for a user. It ends when none of these reasons is left."""
 
-    __slots__ = ("since", "retry_at", "needs_leases", "needs_roster", "is_verified", "doubted")
+    __slots__ = ("since", "retry_at", "needs_leases", "needs_roster", "is_verified", "outdated")
 
     def __init__(self, since: float) -> None:
         self.since = since
@@ -28,7 +28,7 @@ class Suspension:
         self.needs_roster = False  # Redis may have forgotten a revoke or a replacement.
         self.is_verified = False  # The registry has shown that it did not.
         # Generations that the registry shows to have a later hello, with the time to close them.
-        self.doubted: dict[int, float] = {}
+        self.outdated: dict[int, float] = {}
 
 
 class RouteTable:
@@ -71,7 +71,22 @@ class RouteTable:
                 stored = roster.endpoints.get(attach.machine)
                 if stored and stored.generation > generation:
                     # That hello may have failed. Only its lease would show that it replaced us.
-                    suspension.doubted[generation] = now + FENCE_SECONDS
+                    suspension.outdated[generation] = now + FENCE_SECONDS
+
+    def undo_rollback(self, presence: Presence) -> tuple[Presence, dict[str, Lease]]:
+        """Older data may show a released lease as live. Returns the truth, and those leases."""
+        known = self.presence.leases
+        revived = {
+            machine: lease
+            for machine, lease in presence.leases.items()
+            if lease.instance
+            and (old := known.get(machine))
+            and not (old.instance or old.expired or old.unclaimed)
+            and lease.generation <= old.generation
+        }
+        if revived:
+            presence = replace(presence, leases=presence.leases | {m: known[m] for m in revived})
+        return presence, revived
 
     def set_presence(self, presence: Presence, instance: str, now: float) -> None:
         awaited = {}
@@ -107,17 +122,17 @@ class RouteTable:
             elif generation not in self.unclaimed:
                 self._note_missing_lease(self.presence.leases.get(machine), generation, now)
         if suspension := self.suspension:
-            for generation, due in list(suspension.doubted.items()):
+            for generation, due in list(suspension.outdated.items()):
                 if generation in self.attached and now >= due:
                     self.detach(generation, TRY_AGAIN)
                 if generation not in self.attached:
-                    del suspension.doubted[generation]
-            if not (suspension.needs_leases or suspension.needs_roster or suspension.doubted):
+                    del suspension.outdated[generation]
+            if not (suspension.needs_leases or suspension.needs_roster or suspension.outdated):
                 self.suspension = None
 
     def _note_missing_lease(self, lease: Lease | None, generation: int, now: float) -> None:
         suspension = self.suspension = self.suspension or Suspension(now)
-        if generation in suspension.doubted:
+        if generation in suspension.outdated:
             return
         suspension.needs_leases = True
         is_forgotten = lease is None or lease.generation < generation
@@ -131,7 +146,7 @@ class RouteTable:
         if rules.is_revoked(self.roster, machine, generation) or (newer and newer.revoked):
             return Close(CloseCode.REVOKED, problems.REVOKED)
         if newer:
-            return Close(CloseCode.REPLACED)
+            return TRY_AGAIN if newer.unclaimed else Close(CloseCode.REPLACED)
         is_released = lease and lease.generation == generation and not lease.expired
         return TRY_AGAIN if is_released else None
 

@@ -26,7 +26,7 @@ class RouteTables:
         self, instance: str, slots: int, grace: float, release: Callable[[str, str, int], None]
     ) -> None:
         self.by_user: dict[str, RouteTable] = {}
-        self.unsteady: dict[str, RouteTable] = {}  # Those that are suspended or await a lease.
+        self.recovering: dict[str, RouteTable] = {}  # Those that are suspended or await a lease.
         self.instance, self._grace, self._release = instance, grace, release
         self._slots: list[set[str]] = [set() for _ in range(slots)]  # Users, for the heartbeat.
         self._interruptions = 0
@@ -50,6 +50,9 @@ class RouteTables:
                 # Redis may have come back with older data, and so undone this lease's release.
                 self._release(presence.user, machine, lease.generation)
         if table:
+            presence, revived = table.undo_rollback(presence)
+            for machine, lease in revived.items():
+                self._release(presence.user, machine, lease.generation)
             table.set_presence(presence, self.instance, now)
             self.update(presence.user, table, now, has_new_leases=True)
 
@@ -67,9 +70,9 @@ class RouteTables:
         ):
             next(iter(table.attached.values())).directory.tell(table.presence_to_show())
         if table.attached and (table.suspension or table.awaited):
-            self.unsteady[user] = table
+            self.recovering[user] = table
         else:
-            self.unsteady.pop(user, None)
+            self.recovering.pop(user, None)
 
     def in_slots(self, slots: list[int]) -> list[ConnectedUser]:
         return [self._describe(user) for slot in slots for user in self._slots[slot]]
@@ -82,7 +85,7 @@ class RouteTables:
             self._interruptions += 1
             for table in self.by_user.values():
                 table.suspend(now, needs_roster)
-            self.unsteady |= self.by_user
+            self.recovering |= self.by_user
 
     def verify(self, verified: messages.Verified, now: float) -> None:
         if verified.interruptions != self._interruptions:
@@ -96,14 +99,14 @@ class RouteTables:
                 table.verify(roster, now)
                 self.update(user, table, now)
 
-    def hold(self, question: ListSuspended) -> None:
+    def wait_for_users(self, question: ListSuspended) -> None:
         self._questions[question.needs_roster] = question
 
     def answer_questions(self, now: float) -> None:
         for needs_roster, question in list(self._questions.items()) if self._is_subscribed else ():
             due = (
                 (user, table.suspension)
-                for user, table in self.unsteady.items()
+                for user, table in self.recovering.items()
                 if table.suspension
                 and table.suspension.needs_roster == needs_roster
                 and table.suspension.retry_at <= now
@@ -118,7 +121,7 @@ class RouteTables:
     def check_times(self, now: float) -> None:
         # Redis may return at the very end of the grace, and the recovery then needs its time.
         closing_begins = now - self._grace - FENCE_SECONDS
-        for user, table in list(self.unsteady.items()):
+        for user, table in list(self.recovering.items()):
             suspension, has_changed = table.suspension, bool(table.awaited)
             if suspension and suspension.since < closing_begins:
                 for generation, attach in list(table.attached.items()):
@@ -126,18 +129,18 @@ class RouteTables:
                     if suspension.since + delay < closing_begins:
                         table.detach(generation, TRY_AGAIN)
                         has_changed = True
-            if has_changed or (suspension and suspension.doubted):
+            if has_changed or (suspension and suspension.outdated):
                 self.update(user, table, now)
-        metrics.suspended_users.value = sum(bool(t.suspension) for t in self.unsteady.values())
+        metrics.suspended_users.value = sum(bool(t.suspension) for t in self.recovering.values())
 
     def _describe(self, user: str) -> ConnectedUser:
         table = self.by_user[user]
         suspension = table.suspension
-        doubted = suspension.doubted if suspension else ()
+        outdated = suspension.outdated if suspension else ()
         return ConnectedUser(
             user,
             table.roster.revision,
-            [attach for generation, attach in table.attached.items() if generation not in doubted],
+            [attach for generation, attach in table.attached.items() if generation not in outdated],
             [generation for generation in table.attached if generation not in table.unclaimed],
             is_verified=suspension is not None and suspension.is_verified,
         )

@@ -1,7 +1,7 @@
 """Telling whether Redis still has everything that was written to it.
 
 The instance counts up a key of its own, the canary, with every probe. If the count falls back,
-Redis was flushed or restored. Another server process is doubted even with a true count, since it
+Redis was flushed or restored. Another server process is outdated even with a true count, since it
 may lack what others wrote while this instance was cut off.
 """
 

@@ -83,16 +83,17 @@ function operations.release(machine, generation)
   local lease = leases[machine]
   local is_live = lease and lease.instance ~= ''
   -- If a release arrives before its own claim, record it, so that the claim is then refused.
-  local is_early = not is_live and (not lease or lease.generation < generation)
-  if is_early or (lease.generation == generation and (is_live or lease.expired)) then
+  local is_before_claim = not is_live and (not lease or lease.generation < generation)
+  if is_before_claim or (lease.generation == generation and (is_live or lease.expired)) then
     put(machine, generation, '', now, false)
+    leases[machine].unclaimed = is_before_claim
   end
 end
 
 function operations.reclaim(instance, is_verified, ...)
   local connections = {...}
   caller = instance
-  -- After a loss, the others may have leases here that they have since released. They must look.
+  -- Older data may hold leases that were released since. Tell their instances, which release them.
   is_news = is_news or is_verified == '1'
   for i = 1, #connections, 2 do
     local machine, generation = connections[i], tonumber(connections[i + 1])

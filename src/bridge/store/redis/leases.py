@@ -45,9 +45,9 @@ class RedisLeases:
 
     async def _take_over(self, call: tuple[Any, ...], previous: int) -> Takeover:
         ((replaced, known, wait_ms, *instances),) = await self._run([call])
-        least_wait = await self._continuity.fence_left(known < previous) if previous else 0.0
+        loss_wait = await self._continuity.fence_left(known < previous) if previous else 0.0
         names = [instance.decode() for instance in instances]
-        return Takeover(bool(replaced), names, wait_ms / 1000, least_wait)
+        return Takeover(bool(replaced), names, wait_ms / 1000, loss_wait)
 
     async def reclaim(self, reclaims: Sequence[Reclaim], instance: str) -> None:
         await self._run(
