@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from bridge.logs import audit
-from bridge.store.errors import StoreUnavailable
+from bridge.store.errors import Abandoned, StoreUnavailable
 from bridge.store.registry import Endpoint, Registry, Roster
 
 CHECK_SECONDS = 0.25
@@ -56,13 +56,24 @@ class AuditedWriter:
         self._registry = registry
         self._unconfirmed: defaultdict[str, list[Change]] = defaultdict(list)  # By user.
 
-    async def save(self, user: str, roster: Roster, endpoint: Endpoint, revision: int) -> bool:
+    async def save(
+        self,
+        user: str,
+        roster: Roster,
+        endpoint: Endpoint,
+        revision: int,
+        unless: asyncio.Event | None,
+    ) -> bool:
         """Like `Registry.save`, for a change to `roster`."""
         self._resolve(user, roster)
         event = audit_event(roster.endpoints.get(endpoint.machine_id), endpoint)
         read_at = roster.revision
         try:
-            is_saved = await self._registry.save(user, endpoint, read_at=read_at, revision=revision)
+            is_saved = await self._registry.save(
+                user, endpoint, read_at=read_at, revision=revision, unless=unless
+            )
+        except Abandoned:
+            raise
         except BaseException:
             if event:
                 self._unconfirmed[user].append(Change(event, user, read_at, endpoint))

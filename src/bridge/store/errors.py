@@ -19,6 +19,10 @@ class StoreUnavailable(Exception):
     """A call failed or timed out. It may still have taken effect."""
 
 
+class Abandoned(Exception):
+    """A call was not made, because its caller had gone."""
+
+
 class StoreMisconfigured(StoreUnavailable):
     """Waiting will not help: a setting, a credential or the schema is wrong."""
 

@@ -1,5 +1,6 @@
 """The registry: each user's endpoints, kept permanently."""
 
+from asyncio import Event
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
@@ -37,7 +38,10 @@ class Roster(Struct, frozen=True):
 
 
 class Registry(Protocol):
-    """No call holds a lock beyond one statement. Each may raise `StoreUnavailable`."""
+    """No call holds a lock beyond one statement. Each may raise `StoreUnavailable`.
+
+    A call whose event `unless` is set while it waits for its turn raises `Abandoned`.
+    """
 
     def now(self) -> int:
         """The database's time in Unix ms, known from the last `load`. It calls nothing.
@@ -45,13 +49,28 @@ class Registry(Protocol):
         Stored times use this, so that one instance with a wrong clock cannot spoil them.
         """
 
-    async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
+    async def load(
+        self,
+        user: str,
+        *,
+        also: Sequence[str] = (),
+        revoked: bool = False,
+        unless: Event | None = None,
+    ) -> Roster:
         """At least the active endpoints and those named by `also`; with `revoked`, all."""
 
     async def load_many(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Roster]:
         """Like `load`, for each user and what else to load of theirs."""
 
-    async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
+    async def save(
+        self,
+        user: str,
+        endpoint: Endpoint,
+        *,
+        read_at: int,
+        revision: int,
+        unless: Event | None = None,
+    ) -> bool:
         """Write one endpoint and the new revision, if the user's revision is still `read_at`."""
 
     async def revisions(self, users: Sequence[str]) -> dict[str, int]:

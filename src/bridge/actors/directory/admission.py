@@ -6,6 +6,7 @@ from bridge.actors.messages import Attach, Close, Connection, Directory, Fence, 
 from bridge.logs import audit
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
+from bridge.store.errors import Abandoned
 from bridge.store.registry import Endpoint, Roster
 
 UNAVAILABLE = Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
@@ -15,10 +16,6 @@ _REFUSALS = {
     rules.EndpointLimitReached: Close(CloseCode.POLICY_VIOLATION, problems.ENDPOINT_LIMIT),
     rules.RegistryFull: Close(CloseCode.POLICY_VIOLATION, problems.REGISTRY_FULL),
 }
-
-
-class _Abandoned(Exception):
-    pass
 
 
 async def admit(state: UserState, join: Join, directory: Directory) -> None:
@@ -31,12 +28,12 @@ async def admit(state: UserState, join: Join, directory: Directory) -> None:
         previous = known.generation if (known := roster.endpoints.get(machine)) else 0
         # An abandoned hello must not replace the connection that its client has made since.
         if join.abandoned.is_set():
-            raise _Abandoned
+            raise Abandoned
         return rules.register(roster, machine, now, join.hello, services.settings.max_endpoints)
 
     try:
-        await state.change(machine, register)
-    except _Abandoned:
+        await state.change(machine, register, unless=join.abandoned)
+    except Abandoned:
         return
     except tuple(_REFUSALS) as refusal:
         join.connection.tell(_REFUSALS[type(refusal)])

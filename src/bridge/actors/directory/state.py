@@ -1,5 +1,6 @@
 """What a directory knows of its user, and how it reads and changes that in the registry."""
 
+from asyncio import Event
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -61,9 +62,9 @@ class UserState:
     def is_behind(self) -> bool:
         return bool(self.members) and self.known_revision > self.roster.revision
 
-    async def load(self, *also: str) -> Roster:
+    async def load(self, *also: str, unless: Event | None = None) -> Roster:
         machines = [*also, *(member.machine for member in self.members.values())]
-        loaded = await self.services.registry.load(self.user, also=machines)
+        loaded = await self.services.registry.load(self.user, also=machines, unless=unless)
         self.known_revision = 0
         # `last_seen_at` reaches the registry late, and a snapshot must not go back in time.
         seen = {machine: known.last_seen_at for machine, known in self.roster.endpoints.items()}
@@ -71,16 +72,19 @@ class UserState:
         return self.roster
 
     async def change(
-        self, machine: str, rule: Callable[[Roster, str, rules.Moment], Endpoint]
+        self,
+        machine: str,
+        rule: Callable[[Roster, str, rules.Moment], Endpoint],
+        unless: Event | None = None,
     ) -> Endpoint:
         """Apply a rule to the newest roster, and again if another instance got there first."""
         for _ in range(SAVE_ATTEMPTS):
-            roster = await self.load(machine)
+            roster = await self.load(machine, unless=unless)
             now = rules.next_moment(roster, self.services.registry.now())
             old, new = roster.endpoints.get(machine), rule(roster, machine, now)
             if new is old:
                 return new
-            if await self.services.writer.save(self.user, roster, new, now.revision):
+            if await self.services.writer.save(self.user, roster, new, now.revision, unless):
                 endpoints, stored = roster.endpoints | {machine: new}, roster.stored + (not old)
                 self._adopt(Roster(now.revision, endpoints, stored))
                 return new

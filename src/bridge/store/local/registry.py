@@ -1,5 +1,6 @@
 """The registry in SQLite, for `bridge dev`. Its calls are short enough to run on the loop."""
 
+from asyncio import Event
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import astuple
@@ -26,7 +27,14 @@ class SqliteRegistry:
     def now(self) -> int:
         return unix_ms()
 
-    async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
+    async def load(
+        self,
+        user: str,
+        *,
+        also: Sequence[str] = (),
+        revoked: bool = False,
+        unless: Event | None = None,
+    ) -> Roster:
         revision = (await self.revisions([user])).get(user, 0)
         with self._transaction() as sql:
             rows = sql.execute(_LOAD, (user,)).fetchall()
@@ -35,7 +43,15 @@ class SqliteRegistry:
     async def load_many(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Roster]:
         return {user: await self.load(user) for user in wanted}
 
-    async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
+    async def save(
+        self,
+        user: str,
+        endpoint: Endpoint,
+        *,
+        read_at: int,
+        revision: int,
+        unless: Event | None = None,
+    ) -> bool:
         with self._transaction() as sql:
             change = {"user": user, "read_at": read_at, "revision": revision}
             if won := sql.execute(_ADVANCE, change).rowcount > 0:

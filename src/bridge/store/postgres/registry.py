@@ -4,6 +4,7 @@ Statements lock rows in the order of their keys, so that instances cannot deadlo
 as text: asyncpg would look other array types up first, in statements that a pooler may split.
 """
 
+from asyncio import Event
 from collections.abc import Mapping, Sequence
 from functools import partial
 from time import monotonic
@@ -83,15 +84,30 @@ class PostgresRegistry:
     def now(self) -> int:
         return int(monotonic() * 1000 + self._clock_offset)
 
-    async def load(self, user: str, *, also: Sequence[str] = (), revoked: bool = False) -> Roster:
-        return await (self._load_all if revoked else self._load_active)((user, also))
+    async def load(
+        self,
+        user: str,
+        *,
+        also: Sequence[str] = (),
+        revoked: bool = False,
+        unless: Event | None = None,
+    ) -> Roster:
+        return await (self._load_all if revoked else self._load_active)((user, also), unless)
 
     async def load_many(self, wanted: Mapping[str, Sequence[str]]) -> dict[str, Roster]:
         rosters = await self._load_many(list(wanted.items()), revoked=False)
         return dict(zip(wanted, rosters, strict=True))
 
-    async def save(self, user: str, endpoint: Endpoint, *, read_at: int, revision: int) -> bool:
-        return await self._save(_Change(user, read_at, revision, endpoint))
+    async def save(
+        self,
+        user: str,
+        endpoint: Endpoint,
+        *,
+        read_at: int,
+        revision: int,
+        unless: Event | None = None,
+    ) -> bool:
+        return await self._save(_Change(user, read_at, revision, endpoint), unless)
 
     async def revisions(self, users: Sequence[str]) -> dict[str, int]:
         return dict(await self._fetch(_REVISIONS, users))

@@ -17,7 +17,8 @@ from bridge.store.errors import (
 from bridge.store.urls import read_url
 
 NAME = "PostgreSQL (BRIDGE_DATABASE_URL)"
-TIMEOUT = 2.0
+# Connecting takes up to four round trips, so this still serves when each takes a second.
+TIMEOUT = 5.0
 DRIVER_ERRORS = (
     OSError,
     asyncpg.PostgresError,
