@@ -162,6 +162,11 @@ publish_batch = _histogram(
     "publish_batch_messages", "Agent messages in one batch to another instance.", _POWERS_OF_TWO
 ).of()
 
+throttled_connections = _gauge("throttled_connections", "Sockets that the instance is not reading.")
+read_pauses = _counter("read_pauses", "Times that the instance stopped reading a socket.").of()
+read_buffer_bytes = _gauge("read_buffer_bytes", "Memory reserved for large unfinished messages.")
+rest_rate_limited = _counter("rest_rate_limited", "REST requests that got 429.").of()
+
 store_latency = _histogram("store_latency_seconds", "Time of a store call.", store=STORES)
 store_errors = _counter("store_errors", "Store calls that failed.", store=STORES)
 subscription_losses = _counter("subscription_losses", "Times the subscription was lost.").of()

@@ -144,12 +144,14 @@ class Settings:
     queue_bytes: int = _setting(8 * MIB, SIZE, "bytes in one send queue")
     stall_timeout: float = _setting(30.0, SECONDS, "time a send queue may make no progress")
     instance_queue_bytes: int = _setting(512 * MIB, SIZE, "bytes in all send queues together")
+    instance_read_bytes: int = _setting(160 * MIB, SIZE, "bytes for large unfinished messages")
 
     endpoint_message_rate: float = _setting(500, RATE, "messages a second from one endpoint")
     endpoint_byte_rate: int = _setting(8 * MIB, SIZE, "bytes a second from one endpoint")
     user_message_rate: float = _setting(1000, RATE, "messages a second from one user")
     user_byte_rate: int = _setting(16 * MIB, SIZE, "bytes a second from one user")
     user_connect_rate: float = _setting(5, RATE, "connections a second from one user")
+    user_request_rate: float = _setting(100, RATE, "REST requests a second from one user")
 
     log_level: str = _setting("info", LEVEL, ", ".join(LOG_LEVELS))
 

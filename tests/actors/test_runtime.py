@@ -35,7 +35,7 @@ def stopped():
 
 @pytest.fixture
 async def scheduler(stopped):
-    return Scheduler(stopped.__setitem__)
+    return Scheduler(stopped.__setitem__, lambda: None)
 
 
 async def turns():

@@ -28,6 +28,7 @@ UNLIMITED = {
     "endpoint_byte_rate": "1000GiB",
     "user_byte_rate": "1000GiB",
     "user_connect_rate": 1e6,
+    "user_request_rate": 1e6,
 }
 
 

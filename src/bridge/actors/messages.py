@@ -155,6 +155,10 @@ class Throttle(Struct, gc=False):
     is_on: bool
 
 
+class ResumeReading(Struct, gc=False):
+    """The valve to a connection that it had stopped, because the instance is overloaded."""
+
+
 class Overdue(Struct):
     """Pub/sub to router: nothing is known of these parcels, and the grace has passed."""
 
@@ -301,7 +305,9 @@ class Settled(Struct):
 
 # What each actor accepts from the others.
 
-ToConnection = Parcel | Welcomed | NewSnapshot | Refused | Throttle | Ping | CheckDeadline | Close
+ToConnection = (Parcel | Welcomed | NewSnapshot | Refused | Close) | (
+    Throttle | ResumeReading | Ping | CheckDeadline
+)
 Request = Join | ListEndpoints | AboutEndpoint
 ToDirectory = Request | Leave | Presence | FenceEnded | LeaseExpiring | RegistryChanged
 ToRouter = (

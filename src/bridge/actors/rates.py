@@ -7,6 +7,7 @@ the debt off. The bucket admits more while its debt is within the burst.
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from math import inf
 from time import monotonic
 
 from bridge.protocol.rules import ABUSE_SECONDS, BURST_SECONDS, CALM_SECONDS
@@ -23,6 +24,29 @@ _PREPAID_SECONDS = 0.01
 _WORTH_SHARING = 0.05
 _LASTING_DEBT = 0.25
 _SHARE_INTERVAL = 0.1
+# Time spent unread adds up while delays follow each other this closely.
+_DELAYS_JOIN_SECONDS = 1.0
+# What it earned lasts this long after the last delay, which is enough to read the backlog.
+_CATCH_UP_SECONDS = 10.0
+# An event loop that is later than this has kept every socket waiting.
+_STALL_SECONDS = 0.2
+
+
+class _Delay:
+    """How long the instance has lately kept senders waiting. They may use that time's allowance."""
+
+    __slots__ = ("_seconds", "_ended_at")
+
+    def __init__(self) -> None:
+        self._seconds = self._ended_at = 0.0
+
+    def add(self, start: float, end: float) -> None:
+        if start - self._ended_at < _DELAYS_JOIN_SECONDS:
+            start = self._ended_at
+        self._seconds, self._ended_at = self.seconds(start) + end - start, end
+
+    def seconds(self, now: float) -> float:
+        return self._seconds if now - self._ended_at < _CATCH_UP_SECONDS else 0.0
 
 
 class _Bucket:
@@ -32,29 +56,51 @@ class _Bucket:
         self.rate = rate
         self.paid_at = self.unshared = 0.0
 
-    def wait_for(self, amount: float, now: float) -> float:
-        return max(0.0, self.paid_at - now) + amount / self.rate - BURST_SECONDS
+    def wait_for(self, amount: float, now: float, delay: float) -> float:
+        return max(-delay, self.paid_at - now) + amount / self.rate - BURST_SECONDS
 
 
 class RateLimiter:
     """The rate limits of all users on this instance."""
 
     def __init__(self, settings: Settings, usage: Usage) -> None:
-        self._settings, self._usage = settings, usage
+        self.settings, self._usage = settings, usage
+        self._requests: dict[str, float] = {}  # When each user's REST requests are paid off.
+        self._stalls, self._next_tick = _Delay(), inf
         self._users: dict[str, UserRates] = {}
-        self._to_share: asyncio.Queue[UserRates] = asyncio.Queue()
+        self.to_share: asyncio.Queue[UserRates] = asyncio.Queue()
 
     def of(self, user: str) -> "UserRates":
         if user not in self._users:
-            self._users[user] = UserRates(user, self._settings, self._to_share)
+            self._users[user] = UserRates(user, self)
         return self._users[user]
 
     def forget(self, user: str) -> None:
         self._users.pop(user, None)
 
+    def tick(self, now: float, next_due: float) -> None:
+        """Call on a timer, which shows when the whole process has stalled."""
+        if now - self._next_tick > _STALL_SECONDS:
+            self._stalls.add(self._next_tick, now)
+        self._next_tick = next_due
+        self._requests = {user: at for user, at in self._requests.items() if at > now}
+
+    def stalled_seconds(self, now: float) -> float:
+        late = now - self._next_tick  # The sockets may be read before the timer has run.
+        return self._stalls.seconds(now) + (late if late > _STALL_SECONDS else 0.0)
+
+    def charge_request(self, user: str) -> float:
+        """Count a REST request. Returns the seconds to wait if it is refused."""
+        now, cost = monotonic(), 1 / self.settings.user_request_rate
+        paid_at = max(self._requests.get(user, now), now) + cost
+        if (wait := paid_at - now - max(BURST_SECONDS, cost)) > 1e-6:
+            return wait
+        self._requests[user] = paid_at
+        return 0.0
+
     async def charge_upgrade(self, user: str) -> tuple[float, dict[str, float]]:
         """Returns the seconds to wait if the upgrade is refused, and the user's debts."""
-        cost = 1 / self._settings.user_connect_rate
+        cost = 1 / self.settings.user_connect_rate
         debts = await self._usage.add(user, {"connect": cost}, 0)
         wait = debts.pop("connect", 0) - max(CONNECT_BURST_SECONDS, cost) - 1e-3
         if wait > 0:
@@ -63,8 +109,8 @@ class RateLimiter:
 
     async def share_usage(self) -> None:
         while True:
-            due = [await self._to_share.get()]
-            due += [self._to_share.get_nowait() for _ in range(self._to_share.qsize())]
+            due = [await self.to_share.get()]
+            due += [self.to_share.get_nowait() for _ in range(self.to_share.qsize())]
             await asyncio.gather(*(rates.share(self._usage) for rates in due))
             await asyncio.sleep(_SHARE_INTERVAL)
 
@@ -72,19 +118,21 @@ class RateLimiter:
 class UserRates:
     """The buckets of one user and their endpoints. They outlast connections."""
 
-    __slots__ = ("spans_instances", "_user", "_settings", "_buckets", "_to_share", "_is_queued")
+    __slots__ = ("spans_instances", "unread", "_user", "_limiter", "_buckets", "_is_queued")
 
-    def __init__(self, user: str, settings: Settings, to_share: "asyncio.Queue[UserRates]") -> None:
+    def __init__(self, user: str, limiter: RateLimiter) -> None:
         self.spans_instances = self._is_queued = False
-        self._user, self._settings, self._to_share = user, settings, to_share
+        self.unread: _Delay | None = None
+        self._user, self._limiter = user, limiter
         self._buckets: dict[str, _Bucket] = {}
 
     def allowance(self, machine: str, debts: Mapping[str, float]) -> "Allowance":
+        settings = self._limiter.settings
         rates = {
-            "messages": self._settings.user_message_rate,
-            "bytes": self._settings.user_byte_rate,
-            f"messages:{machine}": self._settings.endpoint_message_rate,
-            f"bytes:{machine}": self._settings.endpoint_byte_rate,
+            "messages": settings.user_message_rate,
+            "bytes": settings.user_byte_rate,
+            f"messages:{machine}": settings.endpoint_message_rate,
+            f"bytes:{machine}": settings.endpoint_byte_rate,
         }
         buckets = tuple(
             self._buckets.setdefault(name, _Bucket(rate)) for name, rate in rates.items()
@@ -92,16 +140,20 @@ class UserRates:
         self._adopt(debts)
         return Allowance(self, buckets)
 
-    def charge(self, bucket: _Bucket, amount: float, now: float) -> None:
+    def delay(self, now: float) -> float:
+        """What is read now may have been sent this long ago."""
+        return self._limiter.stalled_seconds(now) + (self.unread.seconds(now) if self.unread else 0)
+
+    def charge(self, bucket: _Bucket, amount: float, now: float, delay: float) -> None:
         cost = amount / bucket.rate
-        bucket.paid_at = max(bucket.paid_at, now) + cost
+        bucket.paid_at = max(bucket.paid_at, now - delay) + cost
         bucket.unshared += cost
         if not self.spans_instances:
-            bucket.unshared = min(bucket.unshared, bucket.paid_at - now)
+            bucket.unshared = max(0.0, min(bucket.unshared, bucket.paid_at - now))
         matters = self.spans_instances or bucket.paid_at - now >= _LASTING_DEBT
         if matters and bucket.unshared >= _WORTH_SHARING and not self._is_queued:
             self._is_queued = True
-            self._to_share.put_nowait(self)
+            self._limiter.to_share.put_nowait(self)
 
     async def share(self, usage: Usage) -> None:
         self._is_queued = False
@@ -109,7 +161,8 @@ class UserRates:
         for name in costs:
             self._buckets[name].unshared = 0.0
         with suppress(StoreUnavailable):
-            self._adopt(await usage.add(self._user, costs, _SHARE_INTERVAL))
+            age = _SHARE_INTERVAL + self.delay(monotonic())
+            self._adopt(await usage.add(self._user, costs, age))
 
     def _adopt(self, debts: Mapping[str, float]) -> None:
         now = monotonic()
@@ -139,6 +192,11 @@ class Allowance:
         self._bytes -= size
         return 0.0
 
+    def note_unread(self, start: float, end: float) -> None:
+        """The instance did not read this socket, so its backlog will arrive faster than sent."""
+        self._rates.unread = self._rates.unread or _Delay()
+        self._rates.unread.add(start, end)
+
     def note_refusal(self, wait: float) -> float | None:
         """The wait to advise, or None if refusals have gone on for so long that this is abuse."""
         now = monotonic()
@@ -153,6 +211,7 @@ class Allowance:
 
     def _top_up(self, needs: tuple[int, int], is_single: bool) -> float:
         now, buckets = monotonic(), self._buckets
+        delay = self._rates.delay(now)
         slowest = min(b.rate for b in buckets[::2]), min(b.rate for b in buckets[1::2])
         ahead = tuple(
             n and n + int(r * _PREPAID_SECONDS) for n, r in zip(needs, slowest, strict=True)
@@ -162,13 +221,13 @@ class Allowance:
             charges = [
                 (b, amount) for b, amount in zip(buckets, amounts * 2, strict=True) if amount
             ]
-            waits = [bucket.wait_for(amount, now) for bucket, amount in charges]
+            waits = [bucket.wait_for(amount, now, delay) for bucket, amount in charges]
             if is_single and amounts is needs:
                 # A frame larger than a whole burst passes once its bucket is clear.
                 waits = [min(w, b.paid_at - now) for w, (b, _) in zip(waits, charges, strict=True)]
             if (wait := max(waits)) <= 0:
                 for bucket, amount in charges:
-                    self._rates.charge(bucket, amount, now)
+                    self._rates.charge(bucket, amount, now, delay)
                 self._messages += amounts[0]
                 self._bytes += amounts[1]
                 return 0.0

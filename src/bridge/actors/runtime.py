@@ -22,6 +22,8 @@ M_contra = TypeVar("M_contra", contravariant=True)
 
 # After running actors for this long, the scheduler lets the event loop serve sockets and timers.
 SWEEP_SECONDS = 0.002
+# With many actors ready it runs longer, so that a poll's input is finished before more is read.
+SWEEP_SECONDS_PER_ACTOR = 0.0001
 
 
 class NoAnswer(Exception):
@@ -85,9 +87,11 @@ class Kind:
 
 
 class Scheduler:
-    def __init__(self, on_stopped: "Callable[[Actor[Any], bool], None]") -> None:
+    def __init__(
+        self, on_stopped: "Callable[[Actor[Any], bool], None]", on_idle: Callable[[], None]
+    ) -> None:
         """`on_stopped` is told of each actor that stops, and whether it crashed."""
-        self.on_stopped = on_stopped
+        self.on_stopped, self._on_idle = on_stopped, on_idle
         self.loop = asyncio.get_running_loop()
         self.kinds = {name: Kind(name) for name in metrics.ACTOR_KINDS}
         self._ready: deque[Actor[Any] | tuple[Actor[Any], Any]] = deque()
@@ -103,7 +107,7 @@ class Scheduler:
     def _sweep(self) -> None:
         ready = self._ready
         now = monotonic()
-        deadline = now + SWEEP_SECONDS
+        deadline = now + SWEEP_SECONDS + SWEEP_SECONDS_PER_ACTOR * len(ready)
         while ready and now < deadline:
             actor = ready.popleft()
             if isinstance(actor, tuple):
@@ -134,6 +138,7 @@ class Scheduler:
             self.loop.call_soon(self._sweep)
         else:
             self._is_due = False
+            self._on_idle()
 
 
 class Actor(Generic[M]):

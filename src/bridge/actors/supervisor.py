@@ -18,6 +18,7 @@ from bridge.actors import recovery
 from bridge.actors.connection.actor import ConnectionActor, ConnectionServices
 from bridge.actors.connection.send_queue import QueueBudget
 from bridge.actors.connection.socket import Socket
+from bridge.actors.connection.valve import Valve
 from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.directory.state import DirectoryServices
 from bridge.actors.heartbeat import Heartbeat
@@ -44,7 +45,8 @@ _LAG_INTERVAL = 0.1
 class Supervisor:
     def __init__(self, settings: Settings, stores: Stores) -> None:
         self.settings, self.stores = settings, stores
-        self.scheduler = Scheduler(self._on_stopped)
+        self.valve = Valve()
+        self.scheduler = Scheduler(self._on_stopped, self.valve.on_idle)
         self.connections = self.scheduler.kinds["connection"].live
         self.queue_budget = QueueBudget(settings)
         self.limiter = RateLimiter(settings, stores.usage)
@@ -75,7 +77,7 @@ class Supervisor:
         self.supervise("last_seen_updates", self._write_behind.write_last_seen)
         self.supervise("audit_checks", self._writer.check_unconfirmed)
         self.supervise("usage_sharing", self.limiter.share_usage)
-        self.supervise("loop_lag", _measure_loop_lag)
+        self.supervise("loop_lag", partial(_measure_loop_lag, self.limiter))
 
     @property
     def is_subscribed(self) -> bool:
@@ -119,7 +121,13 @@ class Supervisor:
         self._router = router = RouterActor(self.scheduler, tables, pubsub, outcomes)
         pubsub.start(router)
         self._for_connections = ConnectionServices(
-            self.settings, router, self.directory_of, self.limiter, self.queue_budget, outcomes
+            self.settings,
+            router,
+            self.directory_of,
+            self.limiter,
+            self.valve,
+            self.queue_budget,
+            outcomes,
         )
         self._for_directories = DirectoryServices(
             *(self.settings, name, router, pubsub, stores.registry, self._writer),
@@ -167,8 +175,9 @@ class Supervisor:
         return not is_busy and self._write_behind.is_done
 
 
-async def _measure_loop_lag() -> None:
+async def _measure_loop_lag(limiter: RateLimiter) -> None:
     while True:
         started = monotonic()
+        limiter.tick(started, next_due=started + _LAG_INTERVAL)
         await asyncio.sleep(_LAG_INTERVAL)
         metrics.loop_lag.observe(max(0.0, monotonic() - started - _LAG_INTERVAL))

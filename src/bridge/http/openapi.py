@@ -21,6 +21,7 @@ _CAUSES = {
     409: "The endpoint limit is reached.",
     413: f"The body exceeds {BODY_BYTES} bytes.",
     431: f"The request's headers exceed {PART_BYTES} bytes.",
+    429: "This user makes too many requests.",
     503: "A store is unusable, or the instance is stopping. A change may still be made.",
 }
 
@@ -112,10 +113,10 @@ _RETRY_AFTER = {"description": "Seconds to wait.", "required": True, "schema": {
 
 def _operation(name: str, summary: str, success: str, *failures: int) -> Json:
     responses = {"200": {"description": "Success.", "content": _content(success)}}
-    for status in sorted((401, 403, 431, 503, *failures)):
+    for status in sorted((401, 403, 429, 431, 503, *failures)):
         description = f"{_CAUSES[status]} `code` is {BODY_CODES.get(status, status)}."
         responses[str(status)] = {"description": description, "content": _content("ErrorResponse")}
-    responses["503"]["headers"] = {"Retry-After": _RETRY_AFTER}
+    responses["429"]["headers"] = responses["503"]["headers"] = {"Retry-After": _RETRY_AFTER}
     return {"operationId": name, "summary": summary, "responses": responses}
 
 

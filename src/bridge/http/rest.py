@@ -1,14 +1,18 @@
 """The management API. `openapi.py` describes it, and the user's `DirectoryActor` does the work."""
 
+import asyncio
 import json
+from math import ceil
 from typing import Annotated, Any, TypeVar
 
 from litestar import Request, Router, get, patch, post
 from litestar.params import PathParameter
 from msgspec.structs import asdict
 
+from bridge import metrics
 from bridge.actors import messages
 from bridge.actors.directory.rules import EndpointLimitReached, UnknownEndpoint
+from bridge.actors.rates import RateLimiter
 from bridge.actors.runtime import Ask
 from bridge.http.denied import Denied
 from bridge.protocol import rest, rules
@@ -20,6 +24,7 @@ AnyRequest = Request[Any, Any, Any]
 MachineId = Annotated[str, PathParameter()]
 
 ASK_SECONDS = 8.0
+HOLD_SECONDS = 2.0
 BODY_BYTES = 16 * 1024
 _NOT_FOUND = "no such endpoint"
 
@@ -61,6 +66,14 @@ router = Router(rules.API_PATH, route_handlers=[list_all, show, rename, revoke, 
 async def _user(request: AnyRequest) -> str:
     is_change = request.method != "GET"
     user, _ = await request.app.state.access.log_in(request.scope, checks_origin=is_change)
+    limiter: RateLimiter = request.app.state.supervisor.limiter
+    if wait := limiter.charge_request(user):
+        metrics.rest_rate_limited.value += 1
+        # A refusal costs nearly as much as an answer. So once the refusals pass the same rate,
+        # each is held for a while, which slows a client that ignores Retry-After.
+        if limiter.charge_request(f"{user} refused"):
+            await asyncio.sleep(HOLD_SECONDS)
+        raise Denied(429, "this user makes too many requests", {"Retry-After": str(ceil(wait))})
     return str(user)
 
 

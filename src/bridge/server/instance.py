@@ -11,6 +11,7 @@ from bridge.http.auth import AccessControl
 from bridge.http.ops.app import create_ops_app
 from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener
+from bridge.http.transport.parser_pool import ParserPool
 from bridge.logs import log
 from bridge.server.gc_tuning import release_memory, shorten_pauses
 from bridge.server.ports import bind, url_of
@@ -41,8 +42,9 @@ class Instance:
         urls = [self.url, f"http://localhost:{self._main.getsockname()[1]}"]
         access = AccessControl(supervisor, [settings.public_url] if settings.public_url else urls)
         sockets = HttpSockets(supervisor.connections)
-        main = Listener(create_app(supervisor, access), sockets, settings.allowed_origins)
-        ops = Listener(create_ops_app(supervisor, self._tls), sockets)
+        shared = sockets, ParserPool(settings.instance_read_bytes), supervisor.valve
+        main = Listener(create_app(supervisor, access), *shared, settings.allowed_origins)
+        ops = Listener(create_ops_app(supervisor, self._tls), *shared)
         try:
             if self._tls:
                 on_hangup(self._tls.reload_requested.set)

@@ -5,8 +5,10 @@ import sys
 
 import uvloop
 
+from bridge.actors.connection.valve import Valve
 from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener
+from bridge.http.transport.parser_pool import ParserPool
 from bridge.protocol.codes import CloseCode
 from tests.support import raw
 
@@ -29,7 +31,7 @@ class Echo:
     def ignore(self, *_):
         pass
 
-    on_empty_frames = on_pong = on_writable = on_lost = ignore
+    on_empty_frames = on_pong = on_held = on_writable = on_lost = ignore
 
 
 async def app(scope, _receive, _send):
@@ -37,7 +39,9 @@ async def app(scope, _receive, _send):
 
 
 async def main(port):
-    await Listener(app, HttpSockets(())).serve(socket.create_server(("127.0.0.1", port)))
+    await Listener(app, HttpSockets(()), ParserPool(1 << 30), Valve()).serve(
+        socket.create_server(("127.0.0.1", port))
+    )
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ A crash closes this socket with 1011, and no other.
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from bridge import metrics
 from bridge.actors import messages
-from bridge.actors.connection import states
+from bridge.actors.connection import states, valve
 from bridge.actors.connection.deadlines import DeadlineTimer
 from bridge.actors.connection.inbound import Inbound
 from bridge.actors.connection.send_queue import WRITE_BYTES, QueueBudget, SendQueue
@@ -32,8 +33,9 @@ from bridge.settings import KIB, Settings
 
 # One turn handles at most this many frames, so that a busy socket cannot hold up the others.
 FRAMES_PER_TURN = 128
-# Reading stops while the mailbox holds more input than this.
-UNHANDLED_BYTES = 512 * KIB
+# Reading stops while the mailbox holds more input than this. Otherwise the event loop could read
+# megabytes from one socket before any actor had the chance to object.
+UNHANDLED_BYTES = 24 * KIB
 
 
 class ConnectionServices(NamedTuple):
@@ -41,6 +43,7 @@ class ConnectionServices(NamedTuple):
     router: Router
     directory_of: Callable[[str], Directory]
     limiter: RateLimiter
+    valve: valve.Valve
     queue_budget: QueueBudget
     outcomes: Outcomes
 
@@ -69,12 +72,16 @@ class Ended(Struct, gc=False):
     is_lost: bool = False
 
 
+class Released(Struct, gc=False):
+    """There is memory again for the socket's unfinished message, so reading may resume."""
+
+
 class Writable(Struct, gc=False):
     pass
 
 
 Input = Received | EmptyFrames | Ended
-Message = Input | Writable | ToConnection
+Message = Input | Writable | Released | ToConnection
 
 
 class ConnectionActor(Actor[Message]):
@@ -83,7 +90,8 @@ class ConnectionActor(Actor[Message]):
 
     __slots__ = (
         *("_services", "_socket", "_cookie", "_debts", "_state", "_timer", "_directory"),
-        *("_abandoned", "_inbound", "_unhandled", "_throttles", "_early", "_queue"),
+        *("_abandoned", "_inbound", "_unhandled", "_early", "_queue"),
+        *("_holds", "_held_since", "_usage", "_awaits_valve"),
     )
     _inbound: Inbound  # From the welcome on.
 
@@ -104,7 +112,9 @@ class ConnectionActor(Actor[Message]):
         self._directory: Directory | None = None
         self._abandoned: asyncio.Event | None = None  # Only while joining.
         self._unhandled = 0  # Bytes of input in the mailbox.
-        self._throttles = 0  # How many links to other instances want us to stop reading.
+        # How many reasons of the instance's own we have not to read: overload, links, memory.
+        self._holds, self._held_since = 0, 0.0
+        self._usage, self._awaits_valve = 0.0, False
         self._early: list[Message] | None = None  # Frames that came before the welcome.
         self._queue: SendQueue | None = None  # While joining, or while the socket is full.
         self._timer.start(states.DEADLINE_ON_ENTRY[AWAITING_HELLO])
@@ -118,6 +128,20 @@ class ConnectionActor(Actor[Message]):
         if self._unhandled > UNHANDLED_BYTES:
             self._socket.pause_reading()
         self.tell(Received(frames, size))
+        shared = self._services.valve
+        cost = valve.READ_COST + valve.FRAME_COST * len(frames) + size // valve.BYTES_PER_COST
+        shared.load += cost
+        if shared.load > valve.MOST_LOAD or shared.waiting:
+            self._usage = shared.charge(self._usage, cost)
+            may_wait = self._state is OPEN and not self._awaits_valve
+            if may_wait and shared.must_wait(self, self._usage, cost):
+                self._awaits_valve = True
+                self._hold_reading(True)
+
+    def on_held(self, is_held: bool) -> None:
+        self._hold_reading(is_held)
+        if not is_held:
+            self.tell(Released())
 
     def on_binary(self, message: bytes) -> None:
         self.tell(Ended(CloseCode.BINARY_FRAME))
@@ -168,12 +192,15 @@ class ConnectionActor(Actor[Message]):
         if later:
             self._socket.pause_reading()
             self.put_back(later)
-        elif self._socket.is_paused and not self._unhandled and not self._throttles:
+        elif self._socket.is_paused and not self._unhandled and not self._holds:
             self._socket.resume_reading()
 
     def _handle(self, message: Message) -> None:
         is_open = self._state is OPEN
         match message:
+            case messages.ResumeReading():
+                self._awaits_valve = False
+                self._hold_reading(False)
             case messages.CheckDeadline() if missed := self._timer.check():
                 self._close(missed.close_code, missed.problem)
             case messages.Ping() if is_open:
@@ -190,8 +217,7 @@ class ConnectionActor(Actor[Message]):
             case messages.Refused():
                 self._send_errors([ErrorFrame(message.problem, id_) for id_ in message.message_ids])
             case messages.Throttle(is_on=is_on):
-                self._throttles += 1 if is_on else -1
-                self._socket.pause_reading()  # The end of this turn resumes, if nothing objects.
+                self._hold_reading(is_on)
             case Writable() if is_open:
                 self._drain()
             case Received():
@@ -212,6 +238,19 @@ class ConnectionActor(Actor[Message]):
                 self._close(code)
             case messages.Close(code, problem):
                 self._close(code, problem)
+
+    def _hold_reading(self, is_on: bool) -> None:
+        """Add or remove a reason not to read. The end of a turn resumes, if none is left."""
+        self._holds += 1 if is_on else -1
+        if is_on and self._holds == 1:
+            self._held_since = monotonic()
+            metrics.throttled_connections.value += 1
+            metrics.read_pauses.value += 1
+            self._socket.pause_reading()
+        elif not self._holds:
+            metrics.throttled_connections.value -= 1
+            if self._state is OPEN:
+                self._inbound.allowance.note_unread(self._held_since, monotonic())
 
     def _advance(self, event: Event) -> None:
         self._state = states.TRANSITIONS[self._state][event]
@@ -282,7 +321,7 @@ class ConnectionActor(Actor[Message]):
         parcels.clear()
 
     def _enqueue(self, queue: SendQueue, parcel: Parcel) -> None:
-        rest = queue.add_messages(parcel)
+        rest = queue.add_messages(parcel, self._socket)
         self.high_water = max(self.high_water, len(queue))
         if rest:
             self.count_refused(len(rest.frames))
@@ -364,4 +403,5 @@ class ConnectionActor(Actor[Message]):
     def on_stop(self, unhandled: list[Message]) -> None:
         self._close(CloseCode.INTERNAL_ERROR)
         self._timer.close()
+        metrics.throttled_connections.value -= bool(self._holds)
         self._count_dropped(unhandled)

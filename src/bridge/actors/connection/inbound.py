@@ -13,7 +13,7 @@ from bridge.protocol.frames import ErrorFrame, Problem, Rejected
 
 
 class Inbound:
-    __slots__ = ("abuse", "_user", "_machine", "_generation", "_allowance", "_router", "_outcomes")
+    __slots__ = ("abuse", "_user", "_machine", "_generation", "allowance", "_router", "_outcomes")
 
     def __init__(
         self,
@@ -26,13 +26,13 @@ class Inbound:
     ) -> None:
         self.abuse: Problem | None = None  # Set once the endpoint has stayed over its rate.
         self._user, self._machine, self._generation = user, machine, generation
-        self._allowance, self._router, self._outcomes = allowance, router, outcomes
+        self.allowance, self._router, self._outcomes = allowance, router, outcomes
 
     def route(self, frames: list[bytes], size: int) -> list[ErrorFrame]:
         """Give the router one parcel for each target. Returns the errors for all other frames."""
         errors: list[ErrorFrame] = []
         metrics.received_bytes.value += size
-        if self._allowance.take(len(frames), size):
+        if self.allowance.take(len(frames), size):
             frames = self._within_rate(frames, errors)
         now = time()
         try:
@@ -48,13 +48,13 @@ class Inbound:
         return errors
 
     def charge_empty_frames(self, count: int) -> None:
-        if wait := self._allowance.take(count, 0):
+        if wait := self.allowance.take(count, 0):
             self._over_rate(wait)
 
     def _within_rate(self, frames: list[bytes], errors: list[ErrorFrame]) -> list[bytes]:
         admitted = []
         for frame in frames:
-            if wait := self._allowance.take(1, len(frame)):
+            if wait := self.allowance.take(1, len(frame)):
                 errors.append(self._refusal(frame, self._over_rate(wait)))
             else:
                 admitted.append(frame)
@@ -73,7 +73,7 @@ class Inbound:
         return by_target
 
     def _over_rate(self, wait: float) -> Problem:
-        advice = self._allowance.note_refusal(wait)
+        advice = self.allowance.note_refusal(wait)
         problem = problems.rate_limited(math.ceil((advice or wait) * 1000))
         if advice is None:
             self.abuse = problem

@@ -1,9 +1,13 @@
-"""What waits for a full socket. Snapshots and errors are written before agent messages."""
+"""What waits for a full socket. Snapshots and errors are written before agent messages.
+
+Sources take turns, each in its own order, so a small message does not wait behind another's file.
+"""
 
 from collections import deque
 from math import inf
 from time import monotonic
 
+from bridge.actors.connection.socket import Socket
 from bridge.actors.messages import Parcel
 from bridge.actors.runtime import Backlog
 from bridge.settings import KIB, MIB, Settings
@@ -12,6 +16,8 @@ from bridge.settings import KIB, MIB, Settings
 _CONTROL_SHARE = 32 * KIB
 WRITE_BYTES = 128 * KIB
 _CONTROL_BYTES = 4 * MIB
+# A peer counts as reading for this long after it was last seen to take some of its backlog.
+_READING_SECONDS = 3.0
 
 
 class QueueBudget:
@@ -20,7 +26,11 @@ class QueueBudget:
     def __init__(self, settings: Settings) -> None:
         self.queue_messages = settings.queue_messages
         self.queue_bytes = settings.queue_bytes
-        self.free = settings.instance_queue_bytes
+        self.total = self.free = settings.instance_queue_bytes
+
+    def room_while_not_reading(self) -> float:
+        """It shrinks fast as the budget is used, so that stalled peers leave room for the rest."""
+        return min(self.free, self.queue_bytes * (self.free / (0.75 * self.total)) ** 2)
 
 
 class SendQueue:
@@ -28,7 +38,7 @@ class SendQueue:
 
     __slots__ = (
         *("snapshot", "_budget", "_errors", "_error_bytes"),
-        *("_parcels", "_messages", "_message_bytes"),
+        *("_parcels", "_messages", "_message_bytes", "_progress", "_reading_until"),
     )
 
     def __init__(self, budget: QueueBudget) -> None:
@@ -36,25 +46,37 @@ class SendQueue:
         self._budget = budget
         # Each entry comes with the time when it was queued.
         self._errors: deque[tuple[bytes, float]] = deque()
-        self._parcels: deque[tuple[Parcel, float]] = deque()
+        self._parcels: dict[str, deque[tuple[Parcel, float]]] = {}  # By source, in turn.
         self._error_bytes = self._messages = self._message_bytes = 0
+        self._progress: int | None = None
+        self._reading_until = 0.0
 
     def __len__(self) -> int:
         return len(self._errors) + self._messages + (self.snapshot is not None)
 
-    def add_messages(self, parcel: Parcel) -> Parcel | None:
+    def add_messages(self, parcel: Parcel, socket: Socket) -> Parcel | None:
         """Queue agent messages up to the first that does not fit, and return the rest."""
-        budget, rest = self._budget, None
+        budget, rest, now = self._budget, None, monotonic()
+        room = budget.room_while_not_reading()
+        if room < budget.queue_bytes and self._is_reading(socket, now):
+            room = budget.free
+        room = min(room, budget.queue_bytes)
         for count, frame in enumerate(parcel.frames):
             size = self._message_bytes + len(frame)
-            is_full = self._messages >= budget.queue_messages or size > budget.queue_bytes
+            is_full = self._messages >= budget.queue_messages or size > room
             if (is_full and self._messages) or size > budget.free:
                 parcel, rest = parcel.split(count)
                 break
             self._count_messages(1, len(frame))
         if parcel.frames:
-            self._parcels.append((parcel, monotonic()))
+            self._parcels.setdefault(parcel.source, deque()).append((parcel, now))
         return rest
+
+    def _is_reading(self, socket: Socket, now: float) -> bool:
+        before, self._progress = self._progress, socket.progress()
+        if before is not None and before != self._progress:
+            self._reading_until = now + _READING_SECONDS
+        return now < self._reading_until
 
     def add_errors(self, frames: list[bytes]) -> bool:
         """False if they pass the bound. No error may be dropped, so the socket must then close."""
@@ -87,14 +109,18 @@ class SendQueue:
         return self._take_parcels(inf)
 
     def backlog(self) -> Backlog:
-        times = [lane[0][1] for lane in (self._errors, self._parcels) if lane]
+        times = [queue[0][1] for queue in self._parcels.values()]
+        times += [self._errors[0][1]] if self._errors else []
         size = self._error_bytes + self._message_bytes + len(self.snapshot or b"")
         return Backlog(len(self), size, min(times, default=monotonic()))
 
     def _take_parcels(self, share: float) -> list[Parcel]:
         taken, before = [], self._message_bytes
         while self._parcels and before - self._message_bytes < share:
-            taken.append(parcel := self._parcels.popleft()[0])
+            queue = self._parcels.pop(source := next(iter(self._parcels)))
+            taken.append(parcel := queue.popleft()[0])
+            if queue:
+                self._parcels[source] = queue
             self._count_messages(-len(parcel.frames), -parcel.size)
         return taken
 

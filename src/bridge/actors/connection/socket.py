@@ -17,6 +17,9 @@ class SocketListener(Protocol):
     def on_pong(self) -> None:
         """The answer to `ping`."""
 
+    def on_held(self, is_held: bool) -> None:
+        """There is no memory for the rest of a message, so reading must stop; or there is again."""
+
     def on_writable(self) -> None:
         """There is room again, after `send` said that there was none."""
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from bridge.settings import KIB
 
-READ_BYTES = 128 * KIB
+# Large frames are little work for their size, so a socket that sends them is read in large pieces.
+LARGE_FRAME, LARGE_READ = 1 * KIB, 128 * KIB
 # Only a flood fits more frames than this into one read.
-FLOOD_FRAMES = 1024
-FLOOD_READ_BYTES = 16 * KIB
+FLOOD_FRAMES = 512
 FLOOD_PAUSE_PER_FRAME = 10e-6
 # The kernel takes no more unsent data than this. The rest stays in our send queue, where it is
 # counted and bounded, and where a snapshot or an error can go ahead of it.
@@ -22,19 +22,18 @@ KERNEL_BACKLOG = 256 * KIB
 class FlowControl(asyncio.BufferedProtocol):
     """A base class, because a separate object would add a call to every read."""
 
-    __slots__ = ("is_paused", "_transport", "_read_bytes", "_is_throttled")
+    __slots__ = ("is_paused", "_transport", "_sends_large_frames", "_is_throttled")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        self._read_bytes = READ_BYTES
+        self._sends_large_frames = False
         self.is_paused = self._is_throttled = False
         with suppress(OSError):
             raw = transport.get_extra_info("socket")
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
 
     def _throttle_flood(self, frames: int) -> None:
-        """Stop reading from this socket briefly, and read less at a time from now on."""
-        self._read_bytes = FLOOD_READ_BYTES
+        """Stop reading from this socket briefly."""
         if not self._is_throttled:
             self._set_reading(self.is_paused, is_throttled=True)
             asyncio.get_running_loop().call_later(

@@ -1,11 +1,6 @@
-"""picows as an I/O-free frame parser. The only module that uses its private `WSProtocol`.
-
-A parser's buffer never shrinks, so sockets share parsers. A socket keeps one only while it is in
-the middle of a frame, and an idle connection holds no buffer, whatever it once sent.
-"""
+"""picows as an I/O-free frame parser. The only module that uses its private `WSProtocol`."""
 
 import logging
-from collections import deque
 from typing import Any
 
 import picows
@@ -17,7 +12,6 @@ from bridge.protocol.rules import MAX_FRAME_BYTES
 
 _TEXT = WSMsgType.TEXT
 _FIRST_BUFFER_BYTES = 16 * 1024
-_SPARE_PARSERS = 64
 _HANDSHAKE = (
     b"GET / HTTP/1.1\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
     b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
@@ -29,13 +23,12 @@ _silent = logging.Logger("picows", logging.CRITICAL + 1)
 class _Sink(WSListener):
     """Collects the frames. To picows it is the listener, the transport and the socket."""
 
-    __slots__ = ("frames", "has_only_texts", "last", "is_between_frames", "violation")
+    __slots__ = ("frames", "has_only_texts", "last", "violation")
 
     def __init__(self) -> None:
         self.frames: list[Any] = []
         self.has_only_texts = True
         self.last: WSFrame | None = None
-        self.is_between_frames = True
         self.violation: CloseCode | None = None
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
@@ -65,9 +58,11 @@ class _Sink(WSListener):
 class FrameParser:
     """Read into `buffer()`, then call `parse`."""
 
-    __slots__ = ("sink", "buffer", "_feed")
+    __slots__ = ("sink", "buffer", "is_large", "unfinished", "_feed")
 
     def __init__(self) -> None:
+        self.is_large = False  # Whether the pool has let its buffer grow.
+        self.unfinished = 0  # The bytes that it holds of the next frame.
         self.sink = sink = _Sink()
         protocol = picows.picows.WSProtocol(  # type: ignore[attr-defined]
             host_port=None,
@@ -96,17 +91,13 @@ class FrameParser:
         sink = self.sink
         sink.has_only_texts, sink.last = True, None
         self._feed(count)
-        sink.is_between_frames = sink.last is not None and not sink.last.tail_size
+        self.unfinished = self.unfinished + count if sink.last is None else sink.last.tail_size
         frames, sink.frames = sink.frames, []
         return frames
 
-
-class ParserPool:
-    """`free` is always between frames, so any socket may read into it."""
-
-    def __init__(self) -> None:
-        self.free = FrameParser()
-        self.spares: deque[FrameParser] = deque(maxlen=_SPARE_PARSERS)
-
-    def replace_free(self) -> None:
-        self.free = self.spares.pop() if self.spares else FrameParser()
+    def preload(self, start_of_frame: bytes) -> None:
+        while start_of_frame:
+            buffer = self.buffer(-1)
+            part, start_of_frame = start_of_frame[: len(buffer)], start_of_frame[len(buffer) :]
+            buffer[: len(part)] = part
+            self.parse(len(part))

@@ -22,9 +22,10 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
+from bridge.actors.connection.valve import Valve
 from bridge.http.cors import cors_headers
-from bridge.http.transport.frame_parser import ParserPool
 from bridge.http.transport.http_sockets import IDLE_SECONDS, HttpSockets
+from bridge.http.transport.parser_pool import ParserPool
 from bridge.http.transport.websocket import WebSocket
 from bridge.protocol.frames import encode
 from bridge.protocol.rest import Body
@@ -35,6 +36,7 @@ PIPELINED_REQUESTS = 64
 # Sockets that are accepted together share their store calls. Any others wait in the kernel for
 # the next turn of the event loop, so that a reconnect storm does not hold up open connections.
 ACCEPTS_PER_TURN = 32
+TLS_ACCEPTS_PER_TURN = 4  # A TLS handshake takes about ten times as long as the rest.
 
 _ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _SCHEME_AND_HOST = re.compile(rb"\A(?:http|ws)s?://[^/?]*/?", re.IGNORECASE)
@@ -271,11 +273,18 @@ class HttpConnection(HttpToolsProtocol):
         self.parser = None  # type: ignore[assignment]
         # The WebSocket has no `data_received`, so uvloop would keep ours, and this object with it.
         self.transport.set_protocol(_NO_PROTOCOL)
-        return WebSocket(self.transport, self._listener.parsers)
+        return WebSocket(self.transport, self._listener.parsers, self._listener.valve)
 
 
 class Listener:
-    def __init__(self, app: Any, sockets: HttpSockets, origins: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        app: Any,
+        sockets: HttpSockets,
+        parsers: ParserPool,
+        valve: Valve,
+        origins: Collection[str] = (),
+    ) -> None:
         self.config = uvicorn.Config(
             app,
             ws="none",
@@ -288,7 +297,7 @@ class Listener:
             timeout_keep_alive=IDLE_SECONDS,
         )
         self.state = ServerState()
-        self.parsers = ParserPool()
+        self.parsers, self.valve = parsers, valve
         self.sockets, self.allowed_origins = sockets, origins
 
     async def serve(self, bound: socket.socket, tls: Certificate | None = None) -> None:
@@ -306,7 +315,7 @@ class Listener:
             loop.remove_reader(bound)
 
     def _accept(self, bound: socket.socket, tls: Certificate | None) -> None:
-        for _ in range(ACCEPTS_PER_TURN):
+        for _ in range(TLS_ACCEPTS_PER_TURN if tls else ACCEPTS_PER_TURN):
             try:
                 accepted, _ = bound.accept()
             except (BlockingIOError, ConnectionError):

@@ -8,10 +8,17 @@ import asyncio
 from typing import Any
 
 from bridge.actors.connection.socket import SocketListener
+from bridge.actors.connection.valve import READ_BYTES, Valve
 from bridge.http.transport import frame_rules as rules
-from bridge.http.transport.flow_control import FLOOD_FRAMES, READ_BYTES, FlowControl
-from bridge.http.transport.frame_parser import FrameParser, ParserPool
+from bridge.http.transport.flow_control import (
+    FLOOD_FRAMES,
+    LARGE_FRAME,
+    LARGE_READ,
+    FlowControl,
+)
+from bridge.http.transport.frame_parser import FrameParser
 from bridge.http.transport.frame_rules import Frame, Violation, control_frame, text_header
+from bridge.http.transport.parser_pool import ParserPool
 from bridge.protocol.codes import CloseCode
 from bridge.settings import KIB
 
@@ -25,22 +32,30 @@ CLOSE_EXTENSIONS = 10
 UPLOAD_RATE = 8 * KIB
 
 _BACKLOG_WORTH_WAITING_FOR = 16 * KIB
-_discarded = memoryview(bytearray(READ_BYTES))
+_discarded = memoryview(bytearray(LARGE_READ))
 
 
 class WebSocket(FlowControl):
     __slots__ = (
-        *("_listener", "_received", "_parsers", "_parser", "_fragments", "_discards_input"),
+        *(
+            "_listener",
+            "_received",
+            "_parsers",
+            "_valve",
+            "_parser",
+            "_fragments",
+            "_discards_input",
+        ),
         *("_is_writable", "_written", "_last_ping_at", "_confirmed", "_awaited_ping_at"),
         *("awaits_pong", "_owed_pong", "_has_closed", "_peer_close", "_close_timer"),
     )
     _listener: SocketListener
 
-    def __init__(self, transport: asyncio.Transport, parsers: ParserPool) -> None:
+    def __init__(self, transport: asyncio.Transport, parsers: ParserPool, valve: Valve) -> None:
         super().__init__(transport)
         self._received = 0  # Bytes since the awaited ping, or since the last `is_uploading`.
-        self._parsers = parsers
-        self._parser: FrameParser | None = None  # Only in the middle of a frame.
+        self._parsers, self._valve = parsers, valve
+        self._parser: FrameParser | None = None  # Only in the middle of a message.
         self._fragments: rules.Fragments | None = None
         self._discards_input = False  # After a violation or the peer's close.
 
@@ -63,17 +78,22 @@ class WebSocket(FlowControl):
     def get_buffer(self, sizehint: int) -> Any:
         if self._discards_input:
             return _discarded
-        return (self._parser or self._parsers.free).buffer(-1)[: self._read_bytes]
+        parser = self._parser or self._parsers.free
+        if self._sends_large_frames and parser.is_large and not self._parsers.waiting:
+            return parser.buffer(-1)[:LARGE_READ]
+        return parser.buffer(-1)[: self._valve.read_bytes]
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._discards_input:
             return
         self._received += nbytes
         parser = self._parser or self._parsers.free
+        # If others wait for a large parser, this one may have to hand on what follows its message.
+        data = bytes(parser.buffer(-1)[:nbytes]) if self._parsers.waiting else b""
         frames = parser.parse(nbytes)
         sink = parser.sink
         is_simple = sink.has_only_texts and not sink.violation
-        if self._parser is None and not (is_simple and sink.is_between_frames):
+        if self._parser is None and (parser.unfinished or not is_simple):
             self._parsers.replace_free()
             self._parser = parser
 
@@ -84,11 +104,38 @@ class WebSocket(FlowControl):
         elif frames:
             self._listener.on_frames(frames)
 
-        if self._parser is not None and sink.is_between_frames:
-            self._parser = None
-            self._parsers.spares.append(parser)
+        if self._parser is not None:
+            self._keep_or_return(parser, data if frames else b"")
+        if nbytes >= READ_BYTES // 2:
+            self._sends_large_frames = nbytes > LARGE_FRAME * len(frames)
         if len(frames) > FLOOD_FRAMES:
             self._throttle_flood(len(frames))
+
+    def _keep_or_return(self, parser: FrameParser, contended_read: bytes) -> None:
+        held = parser.unfinished + (len(self._fragments.data) if self._fragments else 0)
+        if not held and self._fragments is None:
+            self._parser = None
+            self._parsers.give_back(parser)
+        elif parser.is_large:
+            if contended_read and self._fragments is None:
+                self._parser = FrameParser()
+                self._parser.preload(contended_read[-held:])
+                self._parsers.discard(parser)
+        elif held >= READ_BYTES and parser not in self._parsers.waiting:
+            if self._has_closed:
+                self._discard_input()
+                self._hang_up()
+            elif not self._parsers.let_grow(parser, self):
+                self._listener.on_held(True)
+
+    def on_room(self) -> None:
+        self._listener.on_held(False)
+
+    def _discard_input(self) -> None:
+        """A parser that has seen a close, broken input or half a frame cannot be used again."""
+        parser, self._parser, self._fragments, self._discards_input = self._parser, None, None, True
+        if parser:
+            self._parsers.discard(parser)
 
     def _read_slow_path(self, frames: list[bytes | Frame], violation: CloseCode | None) -> None:
         texts: list[bytes] = []
@@ -128,8 +175,7 @@ class WebSocket(FlowControl):
         if (empty or pongs) and not self._has_closed:
             self._listener.on_empty_frames(empty + len(pongs))
         if violation or self._peer_close is not None:
-            # A parser that has seen a close or broken input cannot go back to the pool.
-            self._discards_input, self._parser, self._fragments = True, None, None
+            self._discard_input()
             if self._has_closed:
                 self._hang_up()
             else:
@@ -184,8 +230,7 @@ class WebSocket(FlowControl):
 
     def is_uploading(self, seconds: float) -> bool:
         received, self._received = self._received, 0
-        is_inside_message = self._parser is not None or self._fragments is not None
-        return received >= (1 if is_inside_message else UPLOAD_RATE * seconds)
+        return received >= (1 if self._parser else UPLOAD_RATE * seconds)
 
     def _next_ping(self) -> bytes:
         self._last_ping_at = self._written
@@ -233,6 +278,8 @@ class WebSocket(FlowControl):
             payload = self._peer_close
         self._write(control_frame(rules.CLOSE, payload))
         self._has_closed = True
+        if self._parser in self._parsers.waiting:
+            self._discard_input()
         # Closing with unread input would reset the link, and the peer could lose the code.
         self.resume_reading()
         self._abort_if_stalled(None, CLOSE_EXTENSIONS)
@@ -262,7 +309,8 @@ class WebSocket(FlowControl):
             self._transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._has_closed, self._parser = True, None
+        self._has_closed = True
+        self._discard_input()
         if self._close_timer:
             self._close_timer.cancel()
         listener = self._listener
