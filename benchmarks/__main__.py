@@ -4,14 +4,14 @@ from pathlib import Path
 import uvloop
 
 import benchmarks
-from benchmarks import capacity, report
+from benchmarks import capacity, overload, report
 from benchmarks.relays import RELAYS
 from benchmarks.side_by_side import compare
 from benchmarks.workloads import WORKLOADS
 from bridge.server.process import raise_file_limit
 
 COMPARED = [*WORKLOADS, *report.UNITS]
-PARTS = [*COMPARED, *capacity.PARTS]
+PARTS = [*COMPARED, "overload", *capacity.PARTS]
 
 
 async def print_lines(part):
@@ -25,20 +25,26 @@ parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
 parser.add_argument("--instances", type=int, nargs="+", choices=[1, 2], default=[1, 2])
 parser.add_argument("--relays", nargs="+", choices=[kind.NAME for kind in RELAYS])
-parser.add_argument("--chart", type=Path, metavar="FILE", help="write an SVG chart there")
+parser.add_argument("--charts", type=Path, metavar="FOLDER", help="write the SVG charts there")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"unknown parts {sorted(unknown)}; choose from {PARTS}")
 parts = arguments.parts or PARTS
 
 raise_file_limit()
+relay_names, charts = arguments.relays or [kind.NAME for kind in RELAYS], {}
 if compared := [name for name in parts if name in COMPARED]:
-    kinds = [kind for kind in RELAYS if kind.NAME in (arguments.relays or [kind.NAME])]
+    kinds = [kind for kind in RELAYS if kind.NAME in relay_names]
     samples = compare(kinds, compared, arguments.instances, arguments.rounds, arguments.seconds)
     for instances in arguments.instances:
         print(report.table(samples, instances), end="\n\n", flush=True)
-    if arguments.chart:
-        arguments.chart.write_text(report.chart(samples), encoding="utf-8")
+    charts["performance.svg"] = report.chart(samples)
+if "overload" in parts:
+    curves = overload.compare(relay_names, arguments.instances)
+    charts["overload.svg"] = report.overload_chart(curves)
+if arguments.charts:
+    for name, chart in charts.items():
+        (arguments.charts / name).write_text(chart, encoding="utf-8")
 for name in parts:
     if name in capacity.PARTS:
         uvloop.run(print_lines(capacity.PARTS[name]))

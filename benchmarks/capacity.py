@@ -121,7 +121,7 @@ async def rest():
         writer.close()
         return count
 
-    with DefaultLimits() as relay:
+    with BridgeRelay() as relay:
         crowd = Crowd(relay, 1000, per_user=20)
         await crowd.connect(relay.ports[0])
         meter, deadline = Meter(relay), time.monotonic() + 5

@@ -52,8 +52,49 @@ def chart(samples):
                 label = f"{rate / 1000:,.1f} {relay}"
                 shapes.append(f'<rect x="{left}" y="{y}" {bar}/>')
                 shapes.append(f'<text x="{left + width + 5:.0f}" y="{y + 10}">{label}</text>')
-    height = 60 + 50 * len(WORKLOADS)
     heading = "Thousands of messages for each second of server CPU. Each group has its own scale."
+    return _svg(heading, shapes, height=60 + 50 * len(WORKLOADS))
+
+
+def overload_chart(curves):
+    """An SVG of delivered against offered load, with a panel for each load and fleet size."""
+    shapes, width, height = [], 330, 170
+    for place, ((name, instances), by_relay) in enumerate(curves.items()):
+        left, bottom = 70 + 430 * (place % 2), 230 + 240 * (place // 2)
+        points = [point for curve in by_relay.values() for point in curve]
+        right, top = max(p.offered for p in points), max(p.delivered for p in points)
+        title = f"{name.capitalize()}, {'one instance' if instances == 1 else 'two instances'}"
+        shapes += [
+            f'<text x="{left}" y="{bottom - height - 14}" font-weight="bold">{title}</text>',
+            f'<path d="M{left} {bottom - height}v{height}h{width}" fill="none" stroke="#444"/>',
+            f'<text x="{left - 5}" y="{bottom - height + 4}" text-anchor="end">{top:,.0f}</text>',
+            f'<text x="{left - 5}" y="{bottom + 14}" text-anchor="end">0</text>',
+            f'<text x="{left + width}" y="{bottom + 14}" text-anchor="end">{right:,.0f}</text>',
+        ]
+        for relay, curve in by_relay.items():
+            colour = COLOURS[relay]
+            spots = [
+                (
+                    round(left + width * p.offered / right),
+                    round(bottom - height * p.delivered / top),
+                )
+                for p in curve
+            ]
+            line = " ".join(f"{x},{y}" for x, y in spots)
+            shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}"/>')
+            for (x, y), point in zip(spots, curve, strict=True):
+                fill = "white" if point.closed else colour
+                shapes.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{fill}" stroke="{colour}"/>')
+            x, y = spots[-1]
+            shapes.append(f'<text x="{x - 6}" y="{y - 7}" text-anchor="end">{relay}</text>')
+    heading = (
+        "Messages delivered a second (up) against messages offered a second (across)."
+        " A hollow point means that connections were closed."
+    )
+    return _svg(heading, shapes, height=20 + 240 * -(-len(curves) // 2))
+
+
+def _svg(heading, shapes, height):
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="880" height="{height}"'
