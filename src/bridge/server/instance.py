@@ -13,7 +13,7 @@ from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener
 from bridge.http.transport.parser_pool import ParserPool
 from bridge.logs import log
-from bridge.server.gc_tuning import release_memory, shorten_pauses
+from bridge.server.gc_tuning import release_memory, reuse_large_buffers, shorten_pauses
 from bridge.server.ports import bind, url_of
 from bridge.server.process import connections_allowed, on_hangup, raise_file_limit
 from bridge.server.tls import ServedCertificate
@@ -58,6 +58,7 @@ class Instance:
             supervisor.supervise("main_port", partial(main.serve, self._main, self._tls))
             supervisor.supervise("ops_port", partial(ops.serve, self._ops))
             shorten_pauses()
+            reuse_large_buffers()
             supervisor.supervise("memory_release", partial(release_memory, sockets))
             log.info("bridge.started", url=self.url, ops_url=self.ops_url, version=VERSION)
             if not (self._tls or settings.trusted_proxies or settings.allow_insecure_loopback):
