@@ -57,6 +57,14 @@ async def test_call_prints_the_payload_as_it_was_written(bridge, desktop):
     assert (await piped.ends()).out == '{"cut": "\\ud83d", "\\u6587": "\\ud83d\\udc12"}\n'
 
 
+async def test_endpoints_says_that_the_request_rate_is_passed(private, start):
+    deployment = private(count=1, user_request_rate=0.01)
+    user = deployment.login()
+    await listed(deployment.a, user)
+    done = await start(deployment.a, user, *BRIDGE, "endpoints").ends(8)
+    assert "too many requests; try again shortly" in done.err
+
+
 async def test_each_kind_of_failure_has_its_exit_code(cluster, user, bridge, desktop):
     @desktop.on_request("refuse")
     async def refuse(request):

@@ -139,6 +139,16 @@ async def test_an_untrusted_certificate_and_a_bad_login_are_named(cluster, join)
         await join(cluster.a, User.new(), "stranger")
 
 
+async def test_management_reports_the_request_rate_and_how_long_to_wait(private):
+    deployment = private(count=1, user_request_rate=0.01)
+    async with Management(url=deployment.a.url, cookie=deployment.login().cookie) as api:
+        await api.list()
+        with pytest.raises(Unreachable, match="too many requests") as refused:
+            await api.list()
+    assert refused.value.code == "rate_limited" and 0 < refused.value.retry_after <= 100
+    assert deployment.a.metric("bridge_rest_rate_limited_total") == 1
+
+
 async def test_it_outlives_its_instance_and_stops_at_logout(private, join):
     deployment = private(count=1, heartbeat_interval=0.3)
     user, calls = deployment.login(), []

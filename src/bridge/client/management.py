@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from bridge.client._internal.access import Access, system_trust
+from bridge.client._internal.reconnect import try_later
 from bridge.client.errors import ApiError, Unreachable
 from bridge.protocol.codes import ErrorCode
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
@@ -96,7 +97,9 @@ class Management:
         status = response.status_code
         if status == 429 or status >= 500:
             why = f"the bridge answered with status {status}"
-            raise Unreachable(why, ErrorCode.SERVICE_UNAVAILABLE)
+            if status == 429:
+                why += ": this user makes too many requests; try again shortly"
+            raise try_later(why, status, response.headers.get("Retry-After", ""))
         with suppress(ValueError, RecursionError):
             answer = msgspec.json.decode(response.content, type=Body[Any])
             if status == 200:

@@ -45,9 +45,15 @@ def after_refusal(response: Response, has_been_online: bool) -> Stopped | Unreac
     if status not in (408, 429) and status < 500 and not has_been_online:
         return Stopped("not_a_bridge", f"BRIDGE_URL leads to no bridge: HTTP status {status}")
     retry_after = "".join(response.headers.get_all("Retry-After")[:1])
+    why = f"the connection was turned away with HTTP status {status}"
+    return try_later(why, status, retry_after)
+
+
+def try_later(why: str, status: int, retry_after: str) -> Unreachable:
+    """The error for an HTTP status that may pass. `retry_after` is that header's value."""
     wait = min(float(retry_after), LONGEST_RETRY_AFTER) if retry_after.isdecimal() else 0
     code = ErrorCode.RATE_LIMITED if status == 429 else ErrorCode.SERVICE_UNAVAILABLE
-    return Unreachable(f"the connection was turned away with HTTP status {status}", code, wait)
+    return Unreachable(why, code, wait)
 
 
 def _is_from_bridge(response: Response) -> bool:
