@@ -130,6 +130,23 @@ tests:
               summary: Messages to a wait for credit, because Redis delivers slowly
               runbook: docs/runbook.md#bridgecreditlow
 
+  - name: overload that lasts, even with dips, but not a burst or a wait for credit or memory
+    interval: 1m
+    input_series:
+      - {series: 'bridge_throttled_connections{instance="a",reason="overload"}', values: 0x5 900x6 0 900x3 0 900x12}
+      - {series: 'bridge_throttled_connections{instance="b",reason="overload"}', values: 0x13 900x2 0x14}
+      - {series: 'bridge_throttled_connections{instance="b",reason="credit"}', values: 50x30}
+      - {series: 'bridge_throttled_connections{instance="b",reason="memory"}', values: 50x30}
+    alert_rule_test:
+      - {alertname: BridgeOverloaded, eval_time: 10m}
+      - alertname: BridgeOverloaded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, reason: overload, severity: warning}
+            exp_annotations:
+              summary: "a is past its capacity and slows its heaviest senders: add instances"
+              runbook: docs/runbook.md#bridgeoverloaded
+
   - name: errors that go on, but not one burst
     interval: 1m
     input_series:

@@ -114,6 +114,16 @@ groups:
           summary: "{{ $labels.instance }} is near its limit of connections"
           runbook: docs/runbook.md#bridgeconnectionsnearlimit
 
+      # Any burst throttles briefly, and the gauge can be 0 at one scrape of an overloaded instance.
+      # So this asks for throttling at most scrapes.
+      - alert: BridgeOverloaded
+        expr: avg_over_time((bridge_throttled_connections{reason="overload"} > bool 0)[5m:15s]) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is past its capacity and slows its heaviest senders: add instances"
+          runbook: docs/runbook.md#bridgeoverloaded
+
       - alert: BridgeEventLoopLag
         expr: histogram_quantile(0.99, rate(bridge_event_loop_lag_seconds_bucket[5m])) > 0.1
         for: 5m

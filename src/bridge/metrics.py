@@ -17,6 +17,7 @@ TASKS = (
     *("main_port", "ops_port", "tls_reload", "memory_release"),
 )
 STORES = ("postgres", "redis", "sessions")
+THROTTLE_REASONS = ("overload", "credit", "memory")
 
 # Reading the clock for every message would cost more than the message. One in this many is
 # timed; a prime, so that the sample does not fall into step with the traffic.
@@ -79,9 +80,14 @@ def _counter(name: str, meaning: str, **labels: Iterable[str]) -> Family[Counter
     return family
 
 
+def _gauges(name: str, meaning: str, **labels: Iterable[str]) -> Family[Gauge]:
+    series = {key: Gauge() for key in _combinations(labels)}
+    FAMILIES.append(family := Family(f"bridge_{name}", meaning, tuple(labels), series))
+    return family
+
+
 def _gauge(name: str, meaning: str) -> Gauge:
-    FAMILIES.append(Family(f"bridge_{name}", meaning, (), {(): (gauge := Gauge())}))
-    return gauge
+    return _gauges(name, meaning).of()
 
 
 def _histogram(
@@ -162,8 +168,12 @@ publish_batch = _histogram(
     "publish_batch_messages", "Agent messages in one batch to another instance.", _POWERS_OF_TWO
 ).of()
 
-throttled_connections = _gauge("throttled_connections", "Sockets that the instance is not reading.")
-read_pauses = _counter("read_pauses", "Times that the instance stopped reading a socket.").of()
+throttled_connections = _gauges(
+    "throttled_connections", "Sockets that the instance is not reading.", reason=THROTTLE_REASONS
+)
+read_pauses = _counter(
+    "read_pauses", "Times that the instance stopped reading a socket.", reason=THROTTLE_REASONS
+)
 read_buffer_bytes = _gauge("read_buffer_bytes", "Memory reserved for large unfinished messages.")
 rest_rate_limited = _counter("rest_rate_limited", "REST requests that got 429.").of()
 

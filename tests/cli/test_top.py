@@ -100,6 +100,20 @@ def test_the_state_line_counts_trouble_with_links(own):
     assert "serving  connections: 0  actors: 0  silent links: 1  gaps: 2  credit waits: 3" in shown
 
 
+def test_the_state_line_names_each_reason_for_throttling(own):
+    shown = top_of_a_stand_in(
+        own,
+        throttled_connections={"overload": 7, "credit": 0, "memory": 2},
+        read_pauses={"overload": 30, "credit": 1, "memory": 2},
+        read_buffer_bytes=3 << 20,
+        rest_rate_limited=4,
+    )
+    assert shown.splitlines()[0].split("  ")[4:] == [
+        *("throttled by overload: 7", "throttled by memory: 2"),
+        *("read pauses: 33", "read buffers: 3.0MiB", "REST 429s: 4"),
+    ]
+
+
 async def test_a_narrow_terminal_follows_live_sorts_on_a_key_and_is_left_as_it_was(bridge, own):
     terminal = own(Terminal("top", bridge.a.ops_url, "--interval", 0.1, columns=80))
     terminal.shows("router")

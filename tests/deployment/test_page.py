@@ -6,10 +6,12 @@ import signal
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.http.ops.test_throttling import TWO_LARGE_MESSAGES, begin_large_messages, overload
+from tests.support.deployment import UNLIMITED
 from tests.support.scenes import PATIENT, frozen_phone
 from tests.support.servers import Redis, program
 from tests.support.suspension import report, suspended_user
-from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id, pair
+from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id, pair, rest
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -64,7 +66,7 @@ async def test_the_charts_follow_traffic_and_a_dead_instance_is_not_shown_as_wel
     deployment = private(count=1)
     desktop = await Endpoint.join(deployment.a, deployment.login())
     await page.goto(deployment.a.ops_url)
-    at_rest = ["0/s", "0/s", re.compile(r"\d ms"), "0", "0/s", "0/s"]
+    at_rest = ["0/s", "0/s", re.compile(r"\d ms"), "0", "0/s", "0/s", "0", "0 MiB", "0/s"]
     await expect(page.locator("output")).to_have_text(at_rest)
 
     await desktop.reaches(desktop)
@@ -114,6 +116,25 @@ async def test_waits_for_credit_silent_links_and_gaps_are_shown(private, own, pa
     await eventually(lambda: has_risen(page, "gaps"))
     counts = report(deployment.a)
     assert (counts["link_gaps"], counts["silent_links"]) == (1, 0) and counts["credit_waits"] >= 1
+
+
+async def test_throttling_is_shown(private, page):
+    settings = UNLIMITED | TWO_LARGE_MESSAGES | {"user_request_rate": 0.1, "log_level": "info"}
+    deployment = private(count=1, **settings)
+    await page.goto(deployment.a.ops_url)
+    await expect(page.locator("#rest output")).to_have_text("0/s")
+
+    user = deployment.login()
+    for _ in range(2):
+        await rest(deployment.a, user, "GET")
+    await eventually(lambda: has_risen(page, "rest"))
+
+    async with overload(deployment):
+        await eventually(lambda: has_risen(page, "overload"))
+
+    await begin_large_messages(deployment, 3)
+    await expect(page.locator("#facts")).to_contain_text("throttled by memory: ")
+    await eventually(lambda: has_risen(page, "buffers"))
 
 
 async def test_a_browser_lets_only_an_allowed_origin_use_the_api(shared, private, page):

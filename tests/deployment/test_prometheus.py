@@ -57,7 +57,8 @@ async def test_every_query_of_the_dashboard_and_the_alerts_finds_data(shared, ow
         return not empty
 
     try:
-        await eventually(traffic_fills_them_all, 60)
+        # A subquery has data only once a whole minute of the clock has passed after two scrapes.
+        await eventually(traffic_fills_them_all, 90)
     finally:
         assert not empty
     assert prometheus.query('ALERTS{alertstate="firing"}') == []

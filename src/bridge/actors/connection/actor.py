@@ -112,8 +112,9 @@ class ConnectionActor(Actor[Message]):
         self._directory: Directory | None = None
         self._abandoned: asyncio.Event | None = None  # Only while joining.
         self._unhandled = 0  # Bytes of input in the mailbox.
-        # How many reasons of the instance's own we have not to read: overload, links, memory.
-        self._holds, self._held_since = 0, 0.0
+        # Why the instance is not reading this socket. Each link that is out of credit adds one.
+        self._holds: tuple[str, ...] = ()
+        self._held_since = 0.0
         self._usage, self._awaits_valve = 0.0, False
         self._early: list[Message] | None = None  # Frames that came before the welcome.
         self._queue: SendQueue | None = None  # While joining, or while the socket is full.
@@ -136,10 +137,10 @@ class ConnectionActor(Actor[Message]):
             may_wait = self._state is OPEN and not self._awaits_valve
             if may_wait and shared.must_wait(self, self._usage, cost):
                 self._awaits_valve = True
-                self._hold_reading(True)
+                self._hold_reading("overload", True)
 
     def on_held(self, is_held: bool) -> None:
-        self._hold_reading(is_held)
+        self._hold_reading("memory", is_held)
         if not is_held:
             self.tell(Released())
 
@@ -200,7 +201,7 @@ class ConnectionActor(Actor[Message]):
         match message:
             case messages.ResumeReading():
                 self._awaits_valve = False
-                self._hold_reading(False)
+                self._hold_reading("overload", False)
             case messages.CheckDeadline() if missed := self._timer.check():
                 self._close(missed.close_code, missed.problem)
             case messages.Ping() if is_open:
@@ -217,7 +218,7 @@ class ConnectionActor(Actor[Message]):
             case messages.Refused():
                 self._send_errors([ErrorFrame(message.problem, id_) for id_ in message.message_ids])
             case messages.Throttle(is_on=is_on):
-                self._hold_reading(is_on)
+                self._hold_reading("credit", is_on)
             case Writable() if is_open:
                 self._drain()
             case Received():
@@ -239,17 +240,23 @@ class ConnectionActor(Actor[Message]):
             case messages.Close(code, problem):
                 self._close(code, problem)
 
-    def _hold_reading(self, is_on: bool) -> None:
+    def _hold_reading(self, reason: str, is_on: bool) -> None:
         """Add or remove a reason not to read. The end of a turn resumes, if none is left."""
-        self._holds += 1 if is_on else -1
-        if is_on and self._holds == 1:
-            self._held_since = monotonic()
-            metrics.throttled_connections.value += 1
-            metrics.read_pauses.value += 1
-            self._socket.pause_reading()
-        elif not self._holds:
-            metrics.throttled_connections.value -= 1
-            if self._state is OPEN:
+        holds = self._holds
+        if is_on:
+            self._holds = (*holds, reason)
+            if reason not in holds:
+                metrics.throttled_connections.of(reason).value += 1
+                metrics.read_pauses.of(reason).value += 1
+            if not holds:
+                self._held_since = monotonic()
+                self._socket.pause_reading()
+        elif reason in holds:
+            at = holds.index(reason)
+            self._holds = holds[:at] + holds[at + 1 :]
+            if reason not in self._holds:
+                metrics.throttled_connections.of(reason).value -= 1
+            if not self._holds and self._state is OPEN:
                 self._inbound.allowance.note_unread(self._held_since, monotonic())
 
     def _advance(self, event: Event) -> None:
@@ -403,5 +410,6 @@ class ConnectionActor(Actor[Message]):
     def on_stop(self, unhandled: list[Message]) -> None:
         self._close(CloseCode.INTERNAL_ERROR)
         self._timer.close()
-        metrics.throttled_connections.value -= bool(self._holds)
+        for reason in self._holds:
+            self._hold_reading(reason, False)
         self._count_dropped(unhandled)

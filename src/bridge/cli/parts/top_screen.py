@@ -146,21 +146,30 @@ def _state_line(name: str, report: Report) -> Text:
     # The subscription can be up while users still wait for their recovery.
     state = "suspended" if report.state == "serving" and report.suspended_users else report.state
     troubles = {
+        **{f"throttled by {why}": count for why, count in report.throttled_connections.items()},
         "suspended users": report.suspended_users,
         "silent links": report.silent_links,
         "gaps": report.link_gaps,
         "credit waits": report.credit_waits,
+        "read pauses": sum(report.read_pauses.values()),
+        "read buffers": report.read_buffer_bytes and _size(report.read_buffer_bytes),
+        "REST 429s": report.rest_rate_limited,
     }
     facts = [f"connections: {report.connections}", f"actors: {report.matched}"]
     facts += [f"{label}: {count}" for label, count in troubles.items() if count]
     return _plain("  ".join([name, state, *facts]), "" if state == "serving" else "red")
 
 
+def _size(size: int) -> str:
+    if size >= MIB:
+        return f"{size / MIB:.1f}MiB"
+    return f"{size / KIB:.1f}KiB" if size >= KIB else f"{size}B"
+
+
 def _figures(row: Row) -> list[str]:
-    size = f"{row.bytes / MIB:.1f}MiB" if row.bytes >= MIB else f"{row.bytes / KIB:.1f}KiB"
     return [
         str(row.depth),
-        size if row.bytes >= KIB else f"{row.bytes}B",
+        _size(row.bytes),
         f"{row.oldest_age:.1f}s" if row.depth else "-",
         *map(str, (row.high_water, row.processed, row.refused)),
     ]

@@ -52,6 +52,10 @@ class Report(Struct):
     silent_links: int = 0
     link_gaps: int = 0
     credit_waits: int = 0
+    throttled_connections: dict[str, int] = {}  # By reason.
+    read_pauses: dict[str, int] = {}  # By reason.
+    read_buffer_bytes: int = 0
+    rest_rate_limited: int = 0
 
 
 class Query(Struct, frozen=True):
@@ -111,7 +115,15 @@ async def build_report(supervisor: Supervisor, query: Query) -> Report:
         silent_links=metrics.silent_links.value,
         link_gaps=metrics.link_gaps.value,
         credit_waits=metrics.credit_waits.value,
+        throttled_connections=_by_reason(metrics.throttled_connections),
+        read_pauses=_by_reason(metrics.read_pauses),
+        read_buffer_bytes=metrics.read_buffer_bytes.value,
+        rest_rate_limited=metrics.rest_rate_limited.value,
     )
+
+
+def _by_reason(family: metrics.Family[Any]) -> dict[str, int]:
+    return {reason: family.of(reason).value for reason in metrics.THROTTLE_REASONS}
 
 
 def _row(actor: Actor[Any]) -> Row:

@@ -60,13 +60,13 @@ async def scrape(supervisor: Supervisor, tls: Certificate | None) -> bytes:
 
 
 def _counted(family: metrics.Family[Any]) -> Metric:
-    if isinstance(gauge := family.series.get(()), metrics.Gauge):
-        return GaugeMetricFamily(family.name, family.meaning, gauge.value)
-    if all(isinstance(series, metrics.Counter) for series in family.series.values()):
-        counters = CounterMetricFamily(family.name, family.meaning, labels=family.labels)
-        for labels, counter in family.series.items():
-            counters.add_metric(labels, counter.value)
-        return counters
+    first = next(iter(family.series.values()))
+    if not isinstance(first, metrics.Histogram):
+        kind = GaugeMetricFamily if isinstance(first, metrics.Gauge) else CounterMetricFamily
+        numbers = kind(family.name, family.meaning, labels=family.labels)
+        for labels, number in family.series.items():
+            numbers.add_metric(labels, number.value)
+        return numbers
     histograms = HistogramMetricFamily(family.name, family.meaning, labels=family.labels)
     for labels, histogram in family.series.items():
         bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
@@ -103,6 +103,11 @@ def _instance(supervisor: Supervisor, tls: Certificate | None) -> Iterator[Metri
     yield _gauge("connections_limit", "Most WebSockets allowed.", settings.max_connections)
     yield _gauge("send_queue_bytes", "Bytes in all send queues.", budget - free)
     yield _gauge("send_queue_limit_bytes", "Most bytes allowed in all send queues.", budget)
+    yield _gauge(
+        "read_buffer_limit_bytes",
+        "Most memory allowed for large unfinished messages.",
+        settings.instance_read_bytes,
+    )
     yield _gauge("subscription_up", "1 while probes return through Redis.", is_up)
     yield _gauge("draining", "1 while the instance shuts down.", supervisor.is_draining)
     yield _gauge(
