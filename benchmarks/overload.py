@@ -2,7 +2,9 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -33,7 +35,8 @@ CROWDS = {
 }
 HEADINGS = (
     *("Load", "Instances", "Relay", "Users", "Offered a second", "Delivered a second", "Errors"),
-    *("Closed", "A quiet user's longest wait, ms", "MiB", "Backlog gone after, s"),
+    *("Closed", "A quiet user's longest wait at the start, ms", "And later"),
+    *("MiB", "Backlog gone after, s"),
 )
 
 
@@ -43,6 +46,7 @@ class Point(NamedTuple):
     delivered: float
     errors: int
     closed: int
+    first_wait: float
     longest_wait: float
     resident: int
     drain_seconds: float | None
@@ -51,6 +55,12 @@ class Point(NamedTuple):
 def _frame(relay, user, target, size):
     envelope = wire.message(target, {"data": "x" * (size - 12) + MARK})
     return relay.frame(user, target, json.dumps(envelope, separators=(",", ":")).encode())
+
+
+def _join_pair(relay, size, _):
+    user, target = relay.new_user(), wire.new_id()
+    links = relay.join(0, user, wire.new_id()), relay.join(1, user, target)
+    return *links, _frame(relay, user, target, size)
 
 
 class Bystander:
@@ -85,15 +95,14 @@ def curve(kind, instances, load):
     """Each point has a fresh relay. There is no point where the relay refuses the users."""
     for users in load.users:
         with kind(instances) as relay, Flood() as flood, suppress(ConnectionError):
-            for _ in range(users):
-                user, target = relay.new_user(), wire.new_id()
-                links = relay.join(0, user, wire.new_id()), relay.join(1, user, target)
-                flood.add(*links, _frame(relay, user, target, load.size))
+            with ThreadPoolExecutor(16) as threads:
+                for pair in threads.map(partial(_join_pair, relay, load.size), range(users)):
+                    flood.add(*pair)
             yield _measure(relay, flood, load)
 
 
 def _measure(relay, flood, load):
-    bystander, resident, marks = Bystander(relay), [0], []
+    bystander, resident, marks, waits = Bystander(relay), [0], [], []
     processes = [psutil.Process(pid) for pid in relay.pids()[-relay.instances :]]
     time.sleep(0.2)
     started = time.monotonic()
@@ -101,17 +110,20 @@ def _measure(relay, flood, load):
     def observe():
         bystander.poll()
         if (now := time.monotonic()) > started + WARM_UP + len(marks) / 2:
+            if not marks:
+                waits.append(bystander.longest_wait())
             marks.append((now, flood.delivered))
             with suppress(psutil.Error):
                 resident.extend(process.memory_info().rss for process in processes)
 
     flood.offer(load.rate, WARM_UP + MEASURED, observe)
     ended, (since, before) = time.monotonic(), marks[0]
-    delivered, waited = (flood.delivered - before) / (ended - since), bystander.longest_wait()
+    delivered = (flood.delivered - before) / (ended - since)
+    waits.append(bystander.longest_wait())
     is_drained = flood.drain(60 if relay.NAME == "bridge" else 1)
     drained = time.monotonic() - ended if is_drained else None
     offered = load.rate * len(flood.senders)
-    facts = flood.errors, flood.closed, waited, max(resident), drained
+    facts = flood.errors, flood.closed, *waits, max(resident), drained
     return Point(len(flood.senders), offered, delivered, *facts)
 
 
@@ -136,6 +148,7 @@ def row(name, instances, relay, point):
     cells = [
         *(name, instances, relay, f"{point.users:,}", f"{point.offered:,.0f}"),
         *(f"{point.delivered:,.0f}", point.errors, point.closed),
-        *(f"{point.longest_wait * 1000:,.0f}", point.resident >> 20, drained),
+        *(f"{wait * 1000:,.0f}" for wait in (point.first_wait, point.longest_wait)),
+        *(point.resident >> 20, drained),
     ]
     return f"| {' | '.join(map(str, cells))} |"

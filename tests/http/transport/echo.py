@@ -31,7 +31,7 @@ class Echo:
     def ignore(self, *_):
         pass
 
-    on_empty_frames = on_pong = on_held = on_writable = on_lost = ignore
+    on_empty_frames = on_pong = on_read_memory = on_writable = on_lost = ignore
 
 
 async def app(scope, _receive, _send):

@@ -73,7 +73,7 @@ class Ended(Struct, gc=False):
 
 
 class Released(Struct, gc=False):
-    """There is memory again for the socket's unfinished message, so reading may resume."""
+    """There is memory for the socket's message again. This only causes a turn, which resumes."""
 
 
 class Writable(Struct, gc=False):
@@ -139,9 +139,9 @@ class ConnectionActor(Actor[Message]):
                 self._awaits_valve = True
                 self._hold_reading("overload", True)
 
-    def on_held(self, is_held: bool) -> None:
-        self._hold_reading("memory", is_held)
-        if not is_held:
+    def on_read_memory(self, is_exhausted: bool) -> None:
+        self._hold_reading("memory", is_exhausted)
+        if not is_exhausted:
             self.tell(Released())
 
     def on_binary(self, message: bytes) -> None:

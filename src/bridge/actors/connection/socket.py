@@ -17,7 +17,7 @@ class SocketListener(Protocol):
     def on_pong(self) -> None:
         """The answer to `ping`."""
 
-    def on_held(self, is_held: bool) -> None:
+    def on_read_memory(self, is_exhausted: bool) -> None:
         """There is no memory for the rest of a message, so reading must stop; or there is again."""
 
     def on_writable(self) -> None:

@@ -126,10 +126,10 @@ class WebSocket(FlowControl):
                 self._discard_input()
                 self._hang_up()
             elif not self._parsers.let_grow(parser, self):
-                self._listener.on_held(True)
+                self._listener.on_read_memory(True)
 
     def on_room(self) -> None:
-        self._listener.on_held(False)
+        self._listener.on_read_memory(False)
 
     def _discard_input(self) -> None:
         """A parser that has seen a close, broken input or half a frame cannot be used again."""
