@@ -24,8 +24,8 @@ _PREPAID_SECONDS = 0.01
 _WORTH_SHARING = 0.05
 _LASTING_DEBT = 0.25
 _SHARE_INTERVAL = 0.1
-# Time spent unread adds up while delays follow each other this closely.
-_DELAYS_JOIN_SECONDS = 1.0
+# Time spent unread earns at most this much: enough for a full TCP connection of small messages.
+_LONGEST_DELAY = 180.0
 # What it earned lasts this long after the last delay, which is enough to read the backlog.
 _CATCH_UP_SECONDS = 10.0
 # An event loop that is later than this has kept every socket waiting.
@@ -38,12 +38,15 @@ class _Delay:
     __slots__ = ("_seconds", "_ended_at")
 
     def __init__(self) -> None:
-        self._seconds = self._ended_at = 0.0
+        self._seconds, self._ended_at = 0.0, -inf
 
     def add(self, start: float, end: float) -> None:
-        if start - self._ended_at < _DELAYS_JOIN_SECONDS:
-            start = self._ended_at
-        self._seconds, self._ended_at = self.seconds(start) + end - start, end
+        """Periods come in the order of their ends, and a user's sockets may overlap."""
+        length = end - start
+        # A resumed socket still waits for its turn, so a short gap before this period counts too.
+        added = min(end - self._ended_at, 2 * length) if self.seconds(start) else length
+        self._seconds = min(max(self.seconds(start) + added, length), _LONGEST_DELAY)
+        self._ended_at = end
 
     def seconds(self, now: float) -> float:
         return self._seconds if now - self._ended_at < _CATCH_UP_SECONDS else 0.0
@@ -79,7 +82,7 @@ class RateLimiter:
         self._users.pop(user, None)
 
     def tick(self, now: float, next_due: float) -> None:
-        """Call on a timer, which shows when the whole process has stalled."""
+        """Call on a timer. It notices a stall of the process, and forgets paid-off requests."""
         if now - self._next_tick > _STALL_SECONDS:
             self._stalls.add(self._next_tick, now)
         self._next_tick = next_due

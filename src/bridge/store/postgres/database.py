@@ -32,13 +32,16 @@ _LOCK_TIMEOUT_MS = round(TIMEOUT * 900)
 _MIGRATION_TIMEOUT = 300.0
 _MIGRATION_LOCK = int.from_bytes(b"bridge")
 _latency = metrics.store_latency.of("postgres")
+# Shutdown waits for this, and must end within 10 s.
+_CLOSE_SECONDS = 2.0
+
 _errors = metrics.store_errors.of("postgres")
 
 
 async def _disconnect(connection: Any) -> None:
     """Cancel any statement, and close. If the server does not confirm that, abort instead."""
     with suppress(*DRIVER_ERRORS):
-        await connection.close(timeout=TIMEOUT)
+        await connection.close(timeout=_CLOSE_SECONDS)
 
 
 @asynccontextmanager

@@ -1,0 +1,30 @@
+"""The allowance that a socket earns while the instance does not read it."""
+
+from time import monotonic
+
+import pytest
+
+from bridge.actors.rates import RateLimiter
+from bridge.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("periods", "earned"),
+    [
+        ([], 0),
+        ([(-30, 0)], 30),
+        ([(-1, -0.9), (-30, 0)], 30),
+        ([(-30, -1), (-30, 0)], 30),
+        ([(-60, -30)], 0),
+        ([(-3600, 0)], 180),
+        ([(n / 2 - 0.001, n / 2) for n in range(-999, 1)], 2),
+    ],
+    ids=["none", "one", "overlap", "two sockets", "long ago", "capped", "many brief pauses"],
+)
+def test_unread_time_adds_to_the_burst(periods, earned):
+    allowance = RateLimiter(Settings(), usage=None).of("user").allowance("machine", {})
+    now = monotonic()
+    for start, end in periods:
+        allowance.note_unread(now + start, now + end)
+    assert not allowance.take(500 * (earned + 1), 0)
+    assert allowance.take(500 * 10, 0)
