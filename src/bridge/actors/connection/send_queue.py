@@ -18,6 +18,8 @@ WRITE_BYTES = 128 * KIB
 _CONTROL_BYTES = 4 * MIB
 # A peer counts as reading for this long after it was last seen to take some of its backlog.
 _READING_SECONDS = 3.0
+# The buffers of a stalled peer still take some data, so only progress beyond this counts.
+_BUFFERED_BYTES = 448 * KIB
 
 
 class QueueBudget:
@@ -48,7 +50,7 @@ class SendQueue:
         self._errors: deque[tuple[bytes, float]] = deque()
         self._parcels: dict[str, deque[tuple[Parcel, float]]] = {}  # By source, in turn.
         self._error_bytes = self._messages = self._message_bytes = 0
-        self._progress: int | None = None
+        self._progress: int | None = None  # The peer is reading if it gets past this.
         self._reading_until = 0.0
 
     def __len__(self) -> int:
@@ -73,9 +75,11 @@ class SendQueue:
         return rest
 
     def _is_reading(self, socket: Socket, now: float) -> bool:
-        before, self._progress = self._progress, socket.progress()
-        if before is not None and before != self._progress:
-            self._reading_until = now + _READING_SECONDS
+        progress = socket.progress()
+        if self._progress is None:
+            self._progress = progress + _BUFFERED_BYTES
+        elif progress > self._progress:
+            self._progress, self._reading_until = progress, now + _READING_SECONDS
         return now < self._reading_until
 
     def add_errors(self, frames: list[bytes]) -> bool:
