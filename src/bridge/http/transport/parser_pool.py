@@ -6,6 +6,8 @@ not read until another has finished its message.
 """
 
 import asyncio
+from math import inf
+from time import monotonic
 from typing import Protocol
 
 from bridge import metrics
@@ -19,6 +21,8 @@ SPARE_PARSERS = 32
 # the newest waiter this often.
 RESERVE_SHARE = 8
 RESERVE_SECONDS = 0.1
+# When its message is complete, it passes to the next newest, if that came within this time.
+RECENT_SECONDS = 1.0
 
 
 class Waiter(Protocol):
@@ -28,28 +32,36 @@ class Waiter(Protocol):
 class ParserPool:
     def __init__(self, budget: int) -> None:
         self.free = FrameParser()  # It is always between frames, so any socket may read into it.
-        self.waiting: dict[FrameParser, Waiter] = {}  # Oldest first.
+        self.waiting: dict[FrameParser, tuple[Waiter, float]] = {}  # And since when; oldest first.
         self._spares: list[FrameParser] = []
-        self._large = 0
-        self._most_large = max(2, budget // LARGE_PARSER_BYTES)
-        self._unreserved = self._most_large - max(1, self._most_large // RESERVE_SHARE)
-        self._newest: FrameParser | None = None
+        self._large = 0  # Not counting those from the reserve.
+        self._from_reserve: set[FrameParser] = set()
+        most_large = max(2, budget // LARGE_PARSER_BYTES)
+        self._reserved = max(1, most_large // RESERVE_SHARE)
+        self._unreserved = most_large - self._reserved
+        self._is_grant_due = False
 
     def replace_free(self) -> None:
         self.free = self._spares.pop() if self._spares else FrameParser()
 
     def give_back(self, parser: FrameParser) -> None:
         """For a parser that is between messages."""
-        if len(self._spares) >= SPARE_PARSERS or (parser.is_large and self.waiting):
+        is_wanted = parser in self._from_reserve or (parser.is_large and self.waiting)
+        if is_wanted or len(self._spares) >= SPARE_PARSERS:
             self.discard(parser)
         else:
             self._spares.append(parser)
 
     def discard(self, parser: FrameParser) -> None:
         self.waiting.pop(parser, None)
-        self._count_large(-parser.is_large)
-        if self.waiting and self._large < self._unreserved:
+        metrics.read_buffer_bytes.value -= parser.is_large * LARGE_PARSER_BYTES
+        if parser in self._from_reserve:
+            self._from_reserve.remove(parser)
+            self._grant_from_reserve(RECENT_SECONDS)
+        elif parser.is_large and self.waiting:
             self._grant(next(iter(self.waiting)))
+        else:
+            self._large -= parser.is_large
 
     def let_grow(self, parser: FrameParser, waiter: Waiter) -> bool:
         """Whether the parser may grow now. If not, the waiter is told when it may."""
@@ -60,24 +72,31 @@ class ParserPool:
                 idle, self.free = self.free, FrameParser()
                 self.discard(idle)
         if self._large < self._unreserved:
-            parser.is_large = True
-            self._count_large(1)
+            self._large += 1
+            _mark_large(parser)
             return True
-        if self._newest is None:
-            asyncio.get_running_loop().call_later(RESERVE_SECONDS, self._grant_from_reserve)
-        self.waiting[parser], self._newest = waiter, parser
+        if not self._is_grant_due:
+            self._is_grant_due = True
+            asyncio.get_running_loop().call_later(RESERVE_SECONDS, self._on_grant_due)
+        self.waiting[parser] = waiter, monotonic()
         return False
 
-    def _grant_from_reserve(self) -> None:
-        newest, self._newest = self._newest, None
-        if newest in self.waiting and self._large < self._most_large:
-            self._grant(newest)
+    def _on_grant_due(self) -> None:
+        self._is_grant_due = False
+        self._grant_from_reserve(inf)
+
+    def _grant_from_reserve(self, within: float) -> None:
+        if self.waiting and len(self._from_reserve) < self._reserved:
+            newest, (_, since) = next(reversed(self.waiting.items()))
+            if monotonic() - since < within:
+                self._from_reserve.add(newest)
+                self._grant(newest)
 
     def _grant(self, parser: FrameParser) -> None:
-        parser.is_large = True
-        self._count_large(1)
-        self.waiting.pop(parser).on_room()
+        _mark_large(parser)
+        self.waiting.pop(parser)[0].on_room()
 
-    def _count_large(self, change: int) -> None:
-        self._large += change
-        metrics.read_buffer_bytes.value += change * LARGE_PARSER_BYTES
+
+def _mark_large(parser: FrameParser) -> None:
+    parser.is_large = True
+    metrics.read_buffer_bytes.value += LARGE_PARSER_BYTES
