@@ -1,5 +1,7 @@
 """The OpenAPI document, compared with real responses."""
 
+import asyncio
+
 from tests.support.deployment import User
 from tests.support.wire import API, Endpoint, http, new_id
 
@@ -39,7 +41,9 @@ async def test_every_listed_response_is_sent_and_fits_its_schema(private):
         for method, operation in methods.items()
     }
 
-    async def call(name, machine_id, headers=user.headers, content=b'{"alias": "Mine"}'):
+    async def call(
+        name, machine_id, headers=user.headers, content=b'{"alias": "Mine"}', instance=instance
+    ):
         method, path, responses = operations[name]
         path, content = path.format(machine_id=machine_id), content if name == "rename" else None
         response = await http(instance, method, path, headers=headers, content=content)
@@ -60,6 +64,9 @@ async def test_every_listed_response_is_sent_and_fits_its_schema(private):
         await call("rename", first.id, content=content)
     await Endpoint.join(instance, user)
     await call("restore", first.id)
+    strict = deployment.add_instance(user_request_rate=0.01)
+    await call("list", first.id, instance=strict)
+    await asyncio.gather(*(call(name, first.id, instance=strict) for name in operations))
 
     assert seen == {(name, s) for name, (*_, statuses) in operations.items() for s in statuses}
     assert all(name.isalpha() for name in schemas)

@@ -121,7 +121,7 @@ async def test_a_wrong_redis_url_gets_its_cause(problem, own, certificate):
         (f"redis://{at}:{redis.port}/99", "database number does not exist"),
         (f"redis://{at}:1,127.0.0.1:2", "redis+sentinel://"),
         (f"redis://:{PASSWORD}", "malformed host or port"),
-        (f"redis://:{PASSWORD}-s@127.0.0.1:{sentinel.port}", "has no command SET"),
+        (f"redis://:{PASSWORD}-s@127.0.0.1:{sentinel.port}", "is it the right server?"),
         (f"redis+sentinel://{at}:{sentinel.port}/main", "sentinel_password is missing"),
         (f"redis+sentinel://{at}:{sentinel.port}/other?{login}", "not know that service name"),
         (f"redis+sentinel://{at}:{sentinel.port}?{login}", "must end with /service"),

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.protocol import OPEN, SERVER, Protocol
 
-from bridge.http.transport.frame_parser import ParserPool
+from bridge.actors.connection.valve import Valve
+from bridge.http.transport.parser_pool import ParserPool
 from bridge.http.transport.websocket import WebSocket
 from tests.http.transport.echo import Echo
 from tests.support import raw
@@ -94,7 +95,7 @@ class Peer:
     def __init__(self, parsers):
         self.transport = Mock(is_closing=lambda: False, get_write_buffer_size=lambda: 0)
         self.transport.get_extra_info().fileno.return_value = -1
-        self.websocket = Echo(WebSocket(self.transport, parsers)).websocket
+        self.websocket = Echo(WebSocket(self.transport, parsers, Valve())).websocket
 
     def feed(self, data):
         while data:
@@ -123,7 +124,7 @@ class Peer:
 @given(cut_streams(), cut_streams())
 def test_two_sockets_that_share_parsers_each_agree_with_websockets(first, second):
     async def compare():
-        parsers = ParserPool()
+        parsers = ParserPool(1 << 30)
         peers = Peer(parsers), Peer(parsers)
         for pieces in zip_longest(first, second, fillvalue=b""):
             for peer, piece in zip(peers, pieces, strict=True):
