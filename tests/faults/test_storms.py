@@ -1,6 +1,7 @@
-"""Memory after reconnect storms."""
+"""Reconnect storms: most are welcomed, Redis stays in touch, and memory comes back."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -22,12 +23,16 @@ async def storm(instance, endpoints):
                 *await asyncio.open_connection("127.0.0.1", instance.port, **tls)
             )
             client.write(raw.upgrade_request(user.cookie))
-            await client.reader.readuntil(b"\r\n\r\n")
+            if (status := int((await client.reader.readuntil(b"\r\n\r\n")).split()[1])) != 101:
+                return status
             client.write(raw.frame(wire.hello(machine_id)))
-            return b"welcome" in await client.reader.read(100)
+            answer = await client.reader.read(100)
+            return "welcomed" if b"welcome" in answer else answer
+        return "dropped"
 
-    welcomed = await asyncio.gather(*(join(*endpoint) for endpoint in endpoints))
-    assert any(welcomed)
+    answers = Counter(await asyncio.gather(*(join(*endpoint) for endpoint in endpoints)))
+    assert answers["welcomed"] > 0.9 * len(endpoints), answers
+    assert instance.metric("bridge_subscription_losses_total") == 0
     while wire.open_sockets:
         wire.open_sockets.pop().transport.abort()
     await wire.eventually(lambda: instance.metric("bridge_actors", kind="directory") == 0, 60)

@@ -37,6 +37,7 @@ PIPELINED_REQUESTS = 64
 # the next turn of the event loop, so that a reconnect storm does not hold up open connections.
 ACCEPTS_PER_TURN = 32
 TLS_ACCEPTS_PER_TURN = 4  # A TLS handshake takes about ten times as long as the rest.
+TLS_SILENCE_SECONDS = 3  # A socket that stays silent is accepted after this long.
 
 _ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _SCHEME_AND_HOST = re.compile(rb"\A(?:http|ws)s?://[^/?]*/?", re.IGNORECASE)
@@ -302,6 +303,10 @@ class Listener:
 
     async def serve(self, bound: socket.socket, tls: Certificate | None = None) -> None:
         """Serve until cancelled."""
+        if tls and hasattr(socket, "TCP_DEFER_ACCEPT"):
+            # Accept a socket only once its handshake has begun. Otherwise a storm's sockets are
+            # all accepted while still silent, and their handshakes then come in a single turn.
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, TLS_SILENCE_SECONDS)
         loop = asyncio.get_running_loop()
         bound.setblocking(False)
         try:
