@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 
-from benchmarks import agents, outages
+from benchmarks import agents, outages, overload
 from benchmarks.crowd import Crowd, round_trips
 from benchmarks.machine import cpu_seconds, percentile
 from benchmarks.relays import BridgeRelay, DefaultLimits
@@ -185,6 +185,7 @@ PARTS = {
     "commands": agents.commands,
     "scale": scale,
     "abuse": under_abuse,
+    "memory": overload.worst_memory,
     "recovery": outages.recovery,
     "frozen instance": outages.frozen_instance,
     "slow link": outages.slow_link,

@@ -1,11 +1,13 @@
 """Delivered against offered load, from below capacity to far past it. Limits are the defaults."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -152,3 +154,25 @@ def row(name, instances, relay, point):
         *(point.resident >> 20, drained),
     ]
     return f"| {' | '.join(map(str, cells))} |"
+
+
+async def worst_memory():
+    """Stalled readers, unfinished frames and an overload, all at once."""
+    with DefaultLimits() as relay, Flood() as flood, ThreadPoolExecutor(16) as threads:
+
+        def join(count, size):
+            return list(threads.map(partial(_join_pair, relay, size), range(count)))
+
+        stalled, unfinished = join(300, 250_000), join(1000, 250_000)
+        for pair in join(2000, 200):
+            flood.add(*pair)
+        for sender, _, frame in stalled:
+            sender.sendall(frame * 40)
+        for *links, frame in unfinished:
+            for link in links:
+                link.sendall(frame[:-1])
+        flood.offer(450, 5)
+        status = Path(f"/proc/{relay.bridge_pids()[0]}/status").read_text()
+        peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10
+        load = "300 stalled readers, 2,000 unfinished frames and 2,000 busy users"
+        yield f"Peak memory of 6,600 connections with {load}", f"{peak} MiB"

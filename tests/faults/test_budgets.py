@@ -76,6 +76,12 @@ async def test_stalled_readers_leave_room_for_another_users_healthy_reader(priva
     assert 64 * MIB < deployment.a.metric("bridge_mailbox_bytes") < 120 * MIB
     await send_to_slow_reader(deployment, 21)
 
+    await asyncio.sleep(1)
+    sender, reader = await stalled_pair(deployment, deployment.login())
+    burst = [await sender.send(reader, CHUNK) for _ in range(21)]
+    await settled(sender)
+    assert [await next_id(reader) for _ in burst] == burst
+
 
 async def leave_frames_unfinished(deployment, count):
     clients = [await RawClient.join(deployment.a, deployment.login()) for _ in range(count)]

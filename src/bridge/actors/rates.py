@@ -68,7 +68,7 @@ class RateLimiter:
 
     def __init__(self, settings: Settings, usage: Usage) -> None:
         self.settings, self._usage = settings, usage
-        self._requests: dict[str, float] = {}  # When each user's REST requests are paid off.
+        self._requests: dict[tuple[str, bool], float] = {}  # When REST requests are paid off.
         self._stalls, self._next_tick = _Delay(), inf
         self._users: dict[str, UserRates] = {}
         self.to_share: asyncio.Queue[UserRates] = asyncio.Queue()
@@ -86,19 +86,19 @@ class RateLimiter:
         if now - self._next_tick > _STALL_SECONDS:
             self._stalls.add(self._next_tick, now)
         self._next_tick = next_due
-        self._requests = {user: at for user, at in self._requests.items() if at > now}
+        self._requests = {key: at for key, at in self._requests.items() if at > now}
 
     def stalled_seconds(self, now: float) -> float:
         late = now - self._next_tick  # The sockets may be read before the timer has run.
         return self._stalls.seconds(now) + (late if late > _STALL_SECONDS else 0.0)
 
-    def charge_request(self, user: str) -> float:
-        """Count a REST request. Returns the seconds to wait if it is refused."""
-        now, cost = monotonic(), 1 / self.settings.user_request_rate
-        paid_at = max(self._requests.get(user, now), now) + cost
+    def charge_request(self, user: str, is_refusal: bool = False) -> float:
+        """Count a REST request, or separately a refusal. Returns the wait if over the rate."""
+        now, cost, key = monotonic(), 1 / self.settings.user_request_rate, (user, is_refusal)
+        paid_at = max(self._requests.get(key, now), now) + cost
         if (wait := paid_at - now - max(BURST_SECONDS, cost)) > 1e-6:
             return wait
-        self._requests[user] = paid_at
+        self._requests[key] = paid_at
         return 0.0
 
     async def charge_upgrade(self, user: str) -> tuple[float, dict[str, float]]:

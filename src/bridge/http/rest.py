@@ -71,7 +71,7 @@ async def _user(request: AnyRequest) -> str:
         metrics.rest_rate_limited.value += 1
         # A refusal costs nearly as much as an answer. So once the refusals pass the same rate,
         # each is held for a while, which slows a client that ignores Retry-After.
-        if limiter.charge_request(f"{user} refused"):
+        if limiter.charge_request(user, is_refusal=True):
             await asyncio.sleep(HOLD_SECONDS)
         raise Denied(429, "this user makes too many requests", {"Retry-After": str(ceil(wait))})
     return str(user)

@@ -20,6 +20,9 @@ _CONTROL_BYTES = 4 * MIB
 _READING_SECONDS = 3.0
 # The buffers of a stalled peer still take some data, so only progress beyond this counts.
 _BUFFERED_BYTES = 448 * KIB
+# A burst can fill a new queue before its peer has had time to show progress. So a queue younger
+# than this may be presumed to be reading. Only one at a time is, since it may be stalled after all.
+_NEW_SECONDS = 1.0
 
 
 class QueueBudget:
@@ -29,6 +32,7 @@ class QueueBudget:
         self.queue_messages = settings.queue_messages
         self.queue_bytes = settings.queue_bytes
         self.total = self.free = settings.instance_queue_bytes
+        self.next_presumption_at = 0.0
 
     def room_while_not_reading(self) -> float:
         """It shrinks fast as the budget is used, so that stalled peers leave room for the rest."""
@@ -41,6 +45,7 @@ class SendQueue:
     __slots__ = (
         *("snapshot", "_budget", "_errors", "_error_bytes"),
         *("_parcels", "_messages", "_message_bytes", "_progress", "_reading_until"),
+        "_created_at",
     )
 
     def __init__(self, budget: QueueBudget) -> None:
@@ -51,7 +56,7 @@ class SendQueue:
         self._parcels: dict[str, deque[tuple[Parcel, float]]] = {}  # By source, in turn.
         self._error_bytes = self._messages = self._message_bytes = 0
         self._progress: int | None = None  # The peer is reading if it gets past this.
-        self._reading_until = 0.0
+        self._created_at, self._reading_until = monotonic(), 0.0
 
     def __len__(self) -> int:
         return len(self._errors) + self._messages + (self.snapshot is not None)
@@ -60,7 +65,8 @@ class SendQueue:
         """Queue agent messages up to the first that does not fit, and return the rest."""
         budget, rest, now = self._budget, None, monotonic()
         room = budget.room_while_not_reading()
-        if room < budget.queue_bytes and self._is_reading(socket, now):
+        needs_room = self._message_bytes + parcel.size > room
+        if room < budget.queue_bytes and self._is_reading(socket, now, needs_room):
             room = budget.free
         room = min(room, budget.queue_bytes)
         for count, frame in enumerate(parcel.frames):
@@ -74,12 +80,16 @@ class SendQueue:
             self._parcels.setdefault(parcel.source, deque()).append((parcel, now))
         return rest
 
-    def _is_reading(self, socket: Socket, now: float) -> bool:
+    def _is_reading(self, socket: Socket, now: float, needs_room: bool) -> bool:
         progress = socket.progress()
         if self._progress is None:
             self._progress = progress + _BUFFERED_BYTES
         elif progress > self._progress:
             self._progress, self._reading_until = progress, now + _READING_SECONDS
+        elif needs_room and not self._reading_until:
+            if self._budget.next_presumption_at <= now < self._created_at + _NEW_SECONDS:
+                self._budget.next_presumption_at = now + _NEW_SECONDS
+                self._reading_until = now + _READING_SECONDS
         return now < self._reading_until
 
     def add_errors(self, frames: list[bytes]) -> bool:

@@ -22,29 +22,29 @@ KERNEL_BACKLOG = 256 * KIB
 class FlowControl(asyncio.BufferedProtocol):
     """A base class, because a separate object would add a call to every read."""
 
-    __slots__ = ("is_paused", "_transport", "_sends_large_frames", "_is_throttled")
+    __slots__ = ("is_paused", "_transport", "_sends_large_frames", "_is_flooding")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
         self._sends_large_frames = False
-        self.is_paused = self._is_throttled = False
+        self.is_paused = self._is_flooding = False
         with suppress(OSError):
             raw = transport.get_extra_info("socket")
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
 
-    def _throttle_flood(self, frames: int) -> None:
+    def _pause_for_flood(self, frames: int) -> None:
         """Stop reading from this socket briefly."""
-        if not self._is_throttled:
-            self._set_reading(self.is_paused, is_throttled=True)
+        if not self._is_flooding:
+            self._set_reading(self.is_paused, is_flooding=True)
             asyncio.get_running_loop().call_later(
                 frames * FLOOD_PAUSE_PER_FRAME, lambda: self._set_reading(self.is_paused, False)
             )
 
-    def _set_reading(self, is_paused: bool, is_throttled: bool) -> None:
-        self.is_paused, self._is_throttled = is_paused, is_throttled
+    def _set_reading(self, is_paused: bool, is_flooding: bool) -> None:
+        self.is_paused, self._is_flooding = is_paused, is_flooding
         if self._transport.is_closing():
             return
-        if is_paused or is_throttled:
+        if is_paused or is_flooding:
             self._transport.pause_reading()
         else:
             self._transport.resume_reading()

@@ -109,9 +109,14 @@ class WebSocket(FlowControl):
         if nbytes >= READ_BYTES // 2:
             self._sends_large_frames = nbytes > LARGE_FRAME * len(frames)
         if len(frames) > FLOOD_FRAMES:
-            self._throttle_flood(len(frames))
+            self._pause_for_flood(len(frames))
 
     def _keep_or_return(self, parser: FrameParser, contended_read: bytes) -> None:
+        """Settle which parser this socket holds after a read.
+
+        `contended_read` is that read's data, if it ended a message while others wait for a large
+        parser. What follows the message then moves to a small parser, so that they get a turn.
+        """
         held = parser.unfinished + (len(self._fragments.data) if self._fragments else 0)
         if not held and self._fragments is None:
             self._parser = None
@@ -186,10 +191,10 @@ class WebSocket(FlowControl):
             self._listener.on_frames(texts)
 
     def pause_reading(self) -> None:
-        self._set_reading(not self._has_closed, self._is_throttled)
+        self._set_reading(not self._has_closed, self._is_flooding)
 
     def resume_reading(self) -> None:
-        self._set_reading(False, self._is_throttled)
+        self._set_reading(False, self._is_flooding)
 
     # Writing.
 
