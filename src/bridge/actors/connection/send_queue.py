@@ -81,15 +81,14 @@ class SendQueue:
         return rest
 
     def _is_reading(self, socket: Socket, now: float, needs_room: bool) -> bool:
-        progress = socket.progress()
+        progress, is_new = socket.progress(), now < self._created_at + _NEW_SECONDS
         if self._progress is None:
             self._progress = progress + _BUFFERED_BYTES
         elif progress > self._progress:
             self._progress, self._reading_until = progress, now + _READING_SECONDS
-        elif needs_room and not self._reading_until:
-            if self._budget.next_presumption_at <= now < self._created_at + _NEW_SECONDS:
-                self._budget.next_presumption_at = now + _NEW_SECONDS
-                self._reading_until = now + _READING_SECONDS
+        elif needs_room and is_new and now >= self._budget.next_presumption_at:
+            self._budget.next_presumption_at = now + _NEW_SECONDS
+            self._reading_until = now + _READING_SECONDS
         return now < self._reading_until
 
     def add_errors(self, frames: list[bytes]) -> bool:
