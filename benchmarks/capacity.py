@@ -8,6 +8,7 @@ from benchmarks import agents, outages, overload
 from benchmarks.crowd import Crowd, round_trips
 from benchmarks.machine import cpu_seconds, percentile
 from benchmarks.relays import BridgeRelay, DefaultLimits
+from benchmarks.rolling_restart import rolling_restart
 from benchmarks.side_by_side import microseconds_per_message
 from benchmarks.workloads import WORKLOADS
 from tests.support import raw, wire
@@ -180,6 +181,7 @@ PARTS = {
     "idle TLS": idle_tls,
     "handshakes": handshakes,
     "restart": restart,
+    "rolling restart": rolling_restart,
     "REST": rest,
     "client": agents.client,
     "commands": agents.commands,

@@ -78,13 +78,16 @@ class Member(asyncio.Protocol):
         return time.monotonic() - started
 
     async def move_when_closed(self, port):
-        """Reconnect with the protocol's backoff."""
         await self.lost
+        await self.reconnect(lambda: port)
+
+    async def reconnect(self, choose_port):
+        """With the protocol's backoff. Returns the port."""
         wait = 0.5
         while True:
             await asyncio.sleep(wait * random.uniform(0.5, 1.5))
-            if await self.connect(port):
-                return
+            if await self.connect(port := choose_port()):
+                return port
             wait = min(30, 2 * wait)
 
 

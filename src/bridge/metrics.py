@@ -13,7 +13,7 @@ ACTOR_KINDS = ("connection", "directory", "router", "pubsub")
 TASKS = (
     *("pings", "lease_renewals", "login_checks", "revision_checks", "lease_releases"),
     *("last_seen_updates", "audit_checks", "usage_sharing", "loop_lag"),
-    *("roster_recovery", "lease_recovery"),
+    *("roster_recovery", "lease_recovery", "drain"),
     *("main_port", "ops_port", "tls_reload", "memory_release"),
 )
 STORES = ("postgres", "redis", "sessions")

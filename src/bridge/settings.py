@@ -137,6 +137,7 @@ class Settings:
     heartbeat_timeout: float = _setting(10.0, SECONDS, "time for a pong")
     lease_ttl: float = _setting(60.0, SECONDS, "life of an online lease that is not renewed")
     outage_grace: float = _setting(20.0, SECONDS, "time that connections stay open without Redis")
+    drain_seconds: float = _setting(60.0, SECONDS, "time over which SIGUSR1 closes connections")
 
     max_endpoints: int = _setting(20, COUNT, "active endpoints for each user")
     max_connections: int = _setting(0, COUNT, "sockets; by default, what the file limit allows")

@@ -273,6 +273,10 @@ class Close(Struct, gc=False):
     problem: Problem | None = None
 
 
+class CloseGracefully(Struct, gc=False):
+    """Drain or shutdown to connection: finish the messages that were accepted, then send 1012."""
+
+
 class Leave(Struct):
     """Connection to directory: release my lease."""
 
@@ -284,7 +288,7 @@ class Detach(Struct):
 
     user: str
     connection: "Connection"
-    after_peer_close: bool
+    after_peer_close: bool  # Or before a graceful close of ours.
 
 
 class Settle(Struct):
@@ -306,7 +310,7 @@ class Settled(Struct):
 # What each actor accepts from the others.
 
 ToConnection = (Parcel | Welcomed | NewSnapshot | Refused | Close) | (
-    Throttle | ResumeReading | Ping | CheckDeadline
+    Throttle | ResumeReading | Ping | CheckDeadline | CloseGracefully
 )
 Request = Join | ListEndpoints | AboutEndpoint
 ToDirectory = Request | Leave | Presence | FenceEnded | LeaseExpiring | RegistryChanged

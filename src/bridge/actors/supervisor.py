@@ -21,8 +21,9 @@ from bridge.actors.connection.socket import Socket
 from bridge.actors.connection.valve import Valve
 from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.directory.state import DirectoryServices
+from bridge.actors.drain import Drain
 from bridge.actors.heartbeat import Heartbeat
-from bridge.actors.messages import Close, Directory, Router
+from bridge.actors.messages import Close, CloseGracefully, Directory, Router
 from bridge.actors.pubsub.actor import REPORT_SECONDS, PubSubActor
 from bridge.actors.pubsub.subscription import SubscriptionStatus
 from bridge.actors.rates import RateLimiter
@@ -31,6 +32,7 @@ from bridge.actors.router.actor import RouterActor
 from bridge.actors.router.outcomes import Outcomes
 from bridge.actors.router.tables import RouteTables
 from bridge.actors.runtime import Actor, Scheduler
+from bridge.logs import log
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.settings import Settings
@@ -51,7 +53,7 @@ class Supervisor:
         self.queue_budget = QueueBudget(settings)
         self.limiter = RateLimiter(settings, stores.usage)
         self.subscription = SubscriptionStatus()
-        self.is_draining = False
+        self.is_draining = self.is_stopping = False  # At most one of them holds.
 
         self._outcomes = Outcomes(is_verbose=settings.log_level == "debug")
         self._writer = AuditedWriter(stores.registry)
@@ -85,7 +87,7 @@ class Supervisor:
 
     @property
     def is_serving(self) -> bool:
-        return self.is_subscribed and not self.is_draining
+        return self.is_subscribed and not self.is_stopping
 
     @property
     def crashing(self) -> list[str]:
@@ -147,14 +149,21 @@ class Supervisor:
     def _routing_actors(self) -> list[Actor[Any]]:
         return [self._router, self._pubsub, *self._directories.values()]
 
-    def _close_all(self, close: Close) -> None:
+    def _close_all(self, close: Close | CloseGracefully) -> None:
         for connection in self.connections:
             connection.tell(close)
 
+    def start_drain(self) -> None:
+        """Refuse new connections, and close the others over `drain_seconds`. Safe to repeat."""
+        if not (self.is_draining or self.is_stopping):
+            self.is_draining, seconds = True, self.settings.drain_seconds
+            log.info("bridge.draining", connections=len(self.connections), seconds=seconds)
+            self.supervise("drain", Drain(self.connections, seconds).run)
+
     async def shut_down(self) -> None:
         """Close every connection with 1012 and release its lease, as far as time allows."""
-        self.is_draining = True
-        self._close_all(Close(CloseCode.RESTARTING))
+        self.is_draining, self.is_stopping = False, True
+        self._close_all(CloseGracefully())
         deadline = monotonic() + SHUTDOWN_SECONDS
         while monotonic() < deadline and not self._is_idle():
             await asyncio.sleep(0.02)

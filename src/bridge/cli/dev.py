@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Once the instance serves, it starts a drain.
     if not any(map(os.isatty, (0, 1, 2))):  # In a terminal, SIGHUP means that it was closed.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
 

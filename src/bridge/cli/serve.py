@@ -10,6 +10,7 @@ add_arguments = add_settings
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Later, SIGHUP reloads the TLS certificate.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Once the instance serves, it starts a drain.
     with one_line_errors():
         settings = read_settings(arguments)
         settings.require_production()

@@ -31,8 +31,10 @@ async def healthz() -> Body[None]:
 async def readyz(request: Request[Any, Any, Any]) -> Body[None]:
     """PostgreSQL is not checked, because connected endpoints keep working without it."""
     supervisor: Supervisor = request.app.state.supervisor
-    if supervisor.is_draining:
+    if supervisor.is_stopping:
         raise unavailable("this instance is stopping")
+    if supervisor.is_draining:
+        raise unavailable("this instance is draining")
     if crashing := supervisor.crashing:
         raise unavailable(f"background work keeps crashing: {', '.join(crashing)}")
     if not supervisor.is_subscribed:

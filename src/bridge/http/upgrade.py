@@ -27,7 +27,7 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
         wait, debts = await supervisor.limiter.charge_upgrade(user)
         if wait:
             raise Denied(429, "this user connects too often", {"Retry-After": str(math.ceil(wait))})
-        # The instance may have filled up, or begun to stop, while the stores answered.
+        # The instance may have filled up, or begun to drain or stop, while the stores answered.
         _require_room(supervisor)
         if not supervisor.is_serving:
             raise unavailable()
@@ -42,6 +42,8 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
 
 
 def _require_room(supervisor: Supervisor) -> None:
+    if supervisor.is_draining:
+        raise unavailable("this instance is draining")
     if len(supervisor.connections) >= supervisor.settings.max_connections:
         raise unavailable("this instance is full")
 

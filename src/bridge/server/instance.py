@@ -1,5 +1,6 @@
 """One running instance: its two ports and its actors, from start to shutdown."""
 
+import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -15,7 +16,7 @@ from bridge.http.transport.parser_pool import ParserPool
 from bridge.logs import log
 from bridge.server.gc_tuning import release_memory, reuse_large_buffers, shorten_pauses
 from bridge.server.ports import bind, url_of
-from bridge.server.process import connections_allowed, on_hangup, raise_file_limit
+from bridge.server.process import connections_allowed, on_signal, raise_file_limit
 from bridge.server.tls import ServedCertificate
 from bridge.settings import BadSetting, Settings
 from bridge.store import Stores
@@ -47,7 +48,7 @@ class Instance:
         ops = Listener(create_ops_app(supervisor, self._tls), *shared)
         try:
             if self._tls:
-                on_hangup(self._tls.reload_requested.set)
+                on_signal(signal.SIGHUP, self._tls.reload_requested.set)
                 supervisor.supervise("tls_reload", self._tls.watch)
             await supervisor.subscription.was_ready.wait()
             for bound, name in (self._main, "port"), (self._ops, "ops_port"):
@@ -60,6 +61,7 @@ class Instance:
             shorten_pauses()
             reuse_large_buffers()
             supervisor.supervise("memory_release", partial(release_memory, sockets))
+            on_signal(signal.SIGUSR1, supervisor.start_drain)
             log.info("bridge.started", url=self.url, ops_url=self.ops_url, version=VERSION)
             if not (self._tls or settings.trusted_proxies or settings.allow_insecure_loopback):
                 advice = "set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES"

@@ -48,7 +48,7 @@ def connections_allowed(files: int) -> int:
     return files - min(1024, files // 2)
 
 
-def on_hangup(callback: Callable[[], None]) -> None:
-    """The loop's `add_signal_handler` would make SIGHUP fatal again when the loop closes."""
+def on_signal(number: signal.Signals, callback: Callable[[], None]) -> None:
+    """The loop's `add_signal_handler` would make the signal fatal again when the loop closes."""
     loop = asyncio.get_running_loop()
-    signal.signal(signal.SIGHUP, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(callback))
+    signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(callback))

@@ -20,7 +20,15 @@ from bridge.actors.connection.deadlines import DeadlineTimer
 from bridge.actors.connection.inbound import Inbound
 from bridge.actors.connection.send_queue import WRITE_BYTES, QueueBudget, SendQueue
 from bridge.actors.connection.socket import Socket
-from bridge.actors.connection.states import AWAITING_HELLO, CLOSED, JOINING, OPEN, SETTLING, Event
+from bridge.actors.connection.states import (
+    AWAITING_HELLO,
+    CLOSED,
+    CLOSING,
+    JOINING,
+    OPEN,
+    SETTLING,
+    Event,
+)
 from bridge.actors.messages import Directory, Parcel, Router, ToConnection, Undeliverable
 from bridge.actors.rates import RateLimiter
 from bridge.actors.router.outcomes import Outcomes
@@ -80,7 +88,8 @@ class Writable(Struct, gc=False):
     pass
 
 
-Input = Received | EmptyFrames | Ended
+# These keep their order, so that a close comes after all the frames that were read before it.
+Input = Received | EmptyFrames | Ended | messages.CloseGracefully
 Message = Input | Writable | Released | ToConnection
 
 
@@ -92,6 +101,7 @@ class ConnectionActor(Actor[Message]):
         *("_services", "_socket", "_cookie", "_debts", "_state", "_timer", "_directory"),
         *("_abandoned", "_inbound", "_unhandled", "_early", "_queue"),
         *("_holds", "_held_since", "_usage", "_awaits_valve"),
+        *("last_message_at", "_closes_after_welcome", "_flushed_bytes"),
     )
     _inbound: Inbound  # From the welcome on.
 
@@ -118,6 +128,10 @@ class ConnectionActor(Actor[Message]):
         self._usage, self._awaits_valve = 0.0, False
         self._early: list[Message] | None = None  # Frames that came before the welcome.
         self._queue: SendQueue | None = None  # While joining, or while the socket is full.
+        # For the drain. It is copied from the mailbox's time, which spares reading the clock.
+        self.last_message_at = monotonic()
+        self._closes_after_welcome = False
+        self._flushed_bytes = 0  # Moved from the queue to the socket by a graceful close.
         self._timer.start(states.DEADLINE_ON_ENTRY[AWAITING_HELLO])
         socket.start(self)
 
@@ -173,7 +187,9 @@ class ConnectionActor(Actor[Message]):
         for message in batch:
             if type(message) is Parcel:
                 parcels.append(message)
+                self.last_message_at = self._since
             elif type(message) is Received and self._state is OPEN:
+                self.last_message_at = self._since
                 if len(message.frames) > quota:
                     later.append(message.split_off(quota))
                 quota -= len(message.frames)
@@ -193,7 +209,9 @@ class ConnectionActor(Actor[Message]):
         if later:
             self._socket.pause_reading()
             self.put_back(later)
-        elif self._socket.is_paused and not self._unhandled and not self._holds:
+        elif self._socket.is_paused and not (
+            self._unhandled or self._holds or self._state is CLOSING
+        ):
             self._socket.resume_reading()
 
     def _handle(self, message: Message) -> None:
@@ -220,7 +238,10 @@ class ConnectionActor(Actor[Message]):
             case messages.Throttle(is_on=is_on):
                 self._hold_reading("credit", is_on)
             case Writable() if is_open:
-                self._drain()
+                self._write_queue()
+            case Received(frames, size) if self._state is CLOSING:
+                self._unhandled -= size
+                self._send_errors(self._inbound.refuse(frames, problems.SERVICE_UNAVAILABLE))
             case Received():
                 self._read_unless_open(message)
             case messages.Welcomed() if self._state is JOINING:
@@ -239,6 +260,8 @@ class ConnectionActor(Actor[Message]):
                 self._close(code)
             case messages.Close(code, problem):
                 self._close(code, problem)
+            case messages.CloseGracefully():
+                self._close_gracefully()
 
     def _hold_reading(self, reason: str, is_on: bool) -> None:
         """Add or remove a reason not to read. The end of a turn resumes, if none is left."""
@@ -302,7 +325,9 @@ class ConnectionActor(Actor[Message]):
         self._abandoned = self._debts = None
         metrics.handshakes.of("welcomed").value += 1
         self._socket.send(welcomed.frames)
-        self._drain()
+        self._write_queue()
+        if self._closes_after_welcome:
+            self._close_gracefully()
 
     # Writing to the endpoint.
 
@@ -341,18 +366,17 @@ class ConnectionActor(Actor[Message]):
                 self._close(CloseCode.TRY_AGAIN_LATER)
         elif self._state in (OPEN, SETTLING):
             self._write(frames)
+        elif self._state is CLOSING and not self._socket.send(frames):
+            self._socket.pause_reading()  # Each frame that is read would add an error.
 
     def _write(self, frames: list[bytes]) -> None:
         if not self._socket.send(frames) and self._state is OPEN:
             self._queue = SendQueue(self._services.queue_budget)
             self._timer.start(states.STALL)
 
-    def _drain(self) -> None:
+    def _write_queue(self) -> None:
         while self._queue is not None and self._socket.is_open:
-            frames, parcels = self._queue.take()
-            for parcel in parcels:
-                self._services.outcomes.record(parcel, "delivered", was_queued=True)
-            if not self._socket.send(frames):
+            if not self._socket.send(self._take_from(self._queue)):
                 break
             if not self._queue:
                 self._queue = None
@@ -360,6 +384,13 @@ class ConnectionActor(Actor[Message]):
             self._timer.start(states.STALL)
         else:
             self._timer.start(states.PONG if self._socket.awaits_pong else None)
+
+    def _take_from(self, queue: SendQueue) -> list[bytes]:
+        frames, parcels = queue.take()
+        for parcel in parcels:
+            self._services.outcomes.record(parcel, "delivered", was_queued=True)
+            self.last_message_at = self._since
+        return frames
 
     def backlog(self) -> Backlog | None:
         mail = super().backlog()
@@ -371,7 +402,28 @@ class ConnectionActor(Actor[Message]):
         if self._inbound.abuse:
             self._close(CloseCode.POLICY_VIOLATION, self._inbound.abuse)
 
+    def _close_gracefully(self) -> None:
+        """The close frame follows when the router says that no more errors are to come."""
+        if self._state is OPEN:
+            self._flush_queue()
+            self._end(Event.GRACEFUL_CLOSE, str(CloseCode.RESTARTING))
+        elif self._state is JOINING and self._queue:
+            self._closes_after_welcome = True  # Its messages cannot be written before the welcome.
+        elif self._state in (AWAITING_HELLO, JOINING):
+            self._close(CloseCode.RESTARTING)
+
+    def _flush_queue(self) -> None:
+        """Write it all. A sender on another instance can no longer be told of a queued message."""
+        while self._queue and self._socket.is_open:
+            self._socket.send(frames := self._take_from(self._queue))
+            # The socket's buffer now holds these bytes, so they count until the link ends.
+            size = sum(map(len, frames))
+            self._flushed_bytes += size
+            self._services.queue_budget.free -= size
+
     def _close(self, code: CloseCode, problem: Problem | None = None) -> None:
+        if self._state is CLOSING and code in (CloseCode.NORMAL, CloseCode.TRY_AGAIN_LATER):
+            code, problem = CloseCode.RESTARTING, None  # The wait for errors is over.
         if problem and self._state not in (SETTLING, CLOSED):
             self._socket.send([encode(ErrorFrame(problem))])
         self._end(Event.CLOSE, str(code), problem)
@@ -381,7 +433,7 @@ class ConnectionActor(Actor[Message]):
         """Give up the route, the lease and the queue, unless that has been done."""
         before = self._state
         self._advance(event)
-        if before in (SETTLING, CLOSED):
+        if before in (CLOSING, SETTLING, CLOSED):
             return
         metrics.closes.of(cause).value += 1
         if before is not OPEN:
@@ -395,7 +447,8 @@ class ConnectionActor(Actor[Message]):
         if self._abandoned:
             self._abandoned.set()
         if self._directory:
-            self._services.router.tell(messages.Detach(self.user, self, self._state is SETTLING))
+            awaits_errors = self._state is not CLOSED
+            self._services.router.tell(messages.Detach(self.user, self, awaits_errors))
             self._directory.tell(messages.Leave(self))
 
     def _count_dropped(self, dropped: list[Message]) -> None:
@@ -410,6 +463,7 @@ class ConnectionActor(Actor[Message]):
     def on_stop(self, unhandled: list[Message]) -> None:
         self._close(CloseCode.INTERNAL_ERROR)
         self._timer.close()
+        self._services.queue_budget.free += self._flushed_bytes
         for reason in self._holds:
             self._hold_reading(reason, False)
         self._count_dropped(unhandled)

@@ -47,6 +47,11 @@ class Inbound:
                 errors += [ErrorFrame(problem, message_id) for message_id in parcel.message_ids()]
         return errors
 
+    def refuse(self, frames: list[bytes], problem: Problem) -> list[ErrorFrame]:
+        """An error without an id would read as the reason for the close, so it is left out."""
+        errors = (self._refusal(frame, problem) for frame in frames)
+        return [error for error in errors if error.reply_to]
+
     def charge_empty_frames(self, count: int) -> None:
         if wait := self.allowance.take(count, 0):
             self._over_rate(wait)

@@ -15,6 +15,7 @@ class State(Enum):
     AWAITING_HELLO = auto()
     JOINING = auto()  # The directory is registering the endpoint and claiming its lease.
     OPEN = auto()
+    CLOSING = auto()  # We close with 1012 once the peer has the errors for its last messages.
     SETTLING = auto()  # The peer has closed, and may still get errors for its last messages.
     CLOSED = auto()
 
@@ -23,15 +24,17 @@ class Event(Enum):
     HELLO = auto()
     WELCOME = auto()
     PEER_CLOSE = auto()
+    GRACEFUL_CLOSE = auto()  # The instance is draining or stopping.
     CLOSE = auto()  # We close, or the link is lost.
 
 
-AWAITING_HELLO, JOINING, OPEN, SETTLING, CLOSED = State
+AWAITING_HELLO, JOINING, OPEN, CLOSING, SETTLING, CLOSED = State
 
 TRANSITIONS = {
     AWAITING_HELLO: {Event.HELLO: JOINING, Event.PEER_CLOSE: CLOSED, Event.CLOSE: CLOSED},
     JOINING: {Event.WELCOME: OPEN, Event.PEER_CLOSE: CLOSED, Event.CLOSE: CLOSED},
-    OPEN: {Event.PEER_CLOSE: SETTLING, Event.CLOSE: CLOSED},
+    OPEN: {Event.PEER_CLOSE: SETTLING, Event.GRACEFUL_CLOSE: CLOSING, Event.CLOSE: CLOSED},
+    CLOSING: {Event.PEER_CLOSE: SETTLING, Event.CLOSE: CLOSED},
     SETTLING: {Event.CLOSE: CLOSED},
     CLOSED: {Event.PEER_CLOSE: CLOSED, Event.CLOSE: CLOSED},
 }
@@ -61,4 +64,4 @@ PONG = Deadline(
 )
 
 # An open connection has `STALL` while its socket is full, or else `PONG` while one is awaited.
-DEADLINE_ON_ENTRY = {AWAITING_HELLO: HELLO, JOINING: JOIN, SETTLING: SETTLE}
+DEADLINE_ON_ENTRY = {AWAITING_HELLO: HELLO, JOINING: JOIN, CLOSING: SETTLE, SETTLING: SETTLE}

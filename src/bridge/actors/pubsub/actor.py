@@ -108,6 +108,9 @@ class PubSubActor(Actor[Message]):
                         link.on_published(listeners, now)
             else:
                 self._handle(message, now)
+        # Once for the batch, since a shutdown sends a `Settle` for every connection.
+        if self._settling and self._settling[-1][1] == now:
+            self._check_settling(now)
         if self._inbound.unreported or self._inbound.is_urgent or self._barriers:
             self._schedule_reports()
         if (self._due or self._control) and not self._is_publishing and self._subscribed_at:
@@ -127,7 +130,6 @@ class PubSubActor(Actor[Message]):
                 self._inbound.is_urgent |= bool(self._inbound.unreported)
             case Settle():
                 self._settling.append((message, now))
-                self._check_settling(now)
             case messages.Fence():
                 token = self._fences.add(message, now)
                 for instance, barrier in self._fences.barriers(token):

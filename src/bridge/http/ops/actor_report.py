@@ -106,6 +106,7 @@ async def build_report(supervisor: Supervisor, query: Query) -> Report:
             first_rows = heapq.nlargest(query.limit, first_rows + rows, key=query.rank)
     state = "serving" if supervisor.is_subscribed else "unsubscribed"
     state = "draining" if supervisor.is_draining else state
+    state = "stopping" if supervisor.is_stopping else state
     return Report(
         state=state,
         connections=len(supervisor.connections),

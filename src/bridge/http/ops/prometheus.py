@@ -109,7 +109,8 @@ def _instance(supervisor: Supervisor, tls: Certificate | None) -> Iterator[Metri
         settings.instance_read_bytes,
     )
     yield _gauge("subscription_up", "1 while probes return through Redis.", is_up)
-    yield _gauge("draining", "1 while the instance shuts down.", supervisor.is_draining)
+    yield _gauge("draining", "1 from the start of a drain until shutdown.", supervisor.is_draining)
+    yield _gauge("stopping", "1 while the instance shuts down.", supervisor.is_stopping)
     yield _gauge(
         "tls_certificate_expiry_timestamp_seconds",
         "When the served certificate expires, Unix time; 0 without TLS.",
