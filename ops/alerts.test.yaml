@@ -34,6 +34,26 @@ tests:
               summary: No bridge instance can route messages
               runbook: docs/runbook.md#bridgenoinstanceserving
 
+  - name: a drain raises nothing, until the instance is left empty
+    interval: 1m
+    input_series:
+      - {series: 'bridge_draining{instance="a"}', values: 0 1x30}
+      - {series: 'bridge_connections{instance="a"}', values: 800-100x8 0x22}
+      - {series: 'bridge_subscription_up{instance="a"}', values: 1x30}
+      - {series: 'bridge_messages_total{instance="a",result="delivered",path="remote"}', values: 0+100x30}
+      - {series: 'bridge_messages_total{instance="a",result="stale_route",path="remote"}', values: 0+10x30}
+    alert_rule_test:
+      - {alertname: BridgeMessagesFailing, eval_time: 15m}
+      - {alertname: BridgeNoInstanceServing, eval_time: 15m}
+      - {alertname: BridgeLeftDrained, eval_time: 15m}
+      - alertname: BridgeLeftDrained
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a was drained and has not been restarted
+              runbook: docs/runbook.md#bridgeleftdrained
+
   - name: an instance without Redis
     interval: 1m
     input_series:
@@ -287,6 +307,8 @@ tests:
       - {series: 'bridge_messages_total{instance="b",path="local",result="delivered"}', values: 0+500x30}
       - {series: 'bridge_messages_total{instance="b",path="local",result="service_unavailable"}', values: 0+0x30}
       - {series: 'bridge_messages_total{instance="b",path="local",result="target_offline"}', values: 0+500x30}
+      - {series: 'bridge_draining{instance="a"}', values: 0x30}
+      - {series: 'bridge_draining{instance="b"}', values: 0x30}
     alert_rule_test:
       - {alertname: BridgeMessagesFailing, eval_time: 4m}
       - alertname: BridgeMessagesFailing

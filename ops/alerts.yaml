@@ -18,6 +18,15 @@ groups:
           summary: "No bridge instance can route messages"
           runbook: docs/runbook.md#bridgenoinstanceserving
 
+      # A drained instance does not exit, and would otherwise look healthy while it serves nobody.
+      - alert: BridgeLeftDrained
+        expr: bridge_draining * (bridge_connections == bool 0) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} was drained and has not been restarted"
+          runbook: docs/runbook.md#bridgeleftdrained
+
       - alert: BridgeSubscriptionDown
         expr: bridge_subscription_up == 0
         for: 1m
@@ -140,10 +149,12 @@ groups:
           summary: "Routing on the {{ $labels.path }} path is slow on {{ $labels.instance }}"
           runbook: docs/runbook.md#bridgeroutingslow
 
+      # A drain refuses the messages that meet a close, which can pass 1% on a quiet instance.
       - alert: BridgeMessagesFailing
         expr: |
           sum without (result, path) (rate(bridge_messages_total{result=~"service_unavailable|stale_route|unknown"}[5m]))
-            / sum without (result, path) (rate(bridge_messages_total[5m])) > 0.01
+            / sum without (result, path) (rate(bridge_messages_total[5m]))
+            * (1 - bridge_draining) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:

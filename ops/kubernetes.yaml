@@ -13,7 +13,7 @@ spec:
     metadata:
       labels: {app: monkeycode-bridge}
     spec:
-      terminationGracePeriodSeconds: 20 # The pause before the stop, and at most 10 s of shutdown.
+      terminationGracePeriodSeconds: 80 # The drain, the pause after it, and 10 s of shutdown.
       enableServiceLinks: false # A Service named "bridge" would set BRIDGE_PORT.
       automountServiceAccountToken: false
       securityContext:
@@ -36,6 +36,7 @@ spec:
             - {name: BRIDGE_TRUSTED_PROXIES, value: 10.244.0.0/16} # yours: the ingress's pods
             - {name: BRIDGE_OPS_HOST, value: 0.0.0.0}
             - {name: BRIDGE_MAX_CONNECTIONS, value: "20000"}
+            - {name: BRIDGE_DRAIN_SECONDS, value: "60"}
           ports:
             - {name: http, containerPort: 8080}
             - {name: ops, containerPort: 9464}
@@ -54,9 +55,10 @@ spec:
             timeoutSeconds: 2
             failureThreshold: 2
           lifecycle:
-            # Lets the ingress forget this pod before its clients reconnect.
+            # Drain, and let the last connections close before SIGTERM. The image has only the
+            # shell's own `kill`. The bridge is process 1, unless the pod shares its process namespace.
             preStop:
-              exec: {command: [sleep, "5"]}
+              exec: {command: [sh, -c, 'kill -USR1 1 && sleep "$BRIDGE_DRAIN_SECONDS" && sleep 5']}
           resources:
             # An instance uses one core. A CPU limit would show as event-loop lag.
             requests: {cpu: 500m, memory: 512Mi}

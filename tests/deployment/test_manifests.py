@@ -1,7 +1,9 @@
 """The container files, as far as they can be tested without an engine or a cluster."""
 
+import asyncio
 import re
 import shlex
+import shutil
 
 import kubernetes_validate
 import pytest
@@ -9,7 +11,7 @@ import yaml
 
 from tests.deployment.programs import OPS, ROOT
 from tests.support.process import run_bridge
-from tests.support.wire import http
+from tests.support.wire import Endpoint, http, is_ready
 
 SHUTDOWN_SECONDS = 10
 
@@ -17,6 +19,7 @@ SERVICES = yaml.safe_load((OPS / "compose.yaml").read_text())["services"]
 OBJECTS = {o["kind"]: o for o in yaml.safe_load_all((OPS / "kubernetes.yaml").read_text())}
 POD = OBJECTS["Deployment"]["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
+PRE_STOP = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
 
 
 @pytest.mark.parametrize("version", ["1.28", "1.37"])
@@ -33,9 +36,24 @@ async def test_the_probes_pass_on_a_bridge_that_refuses_plain_http(private):
     exec(script, {})
 
 
+async def test_the_pre_stop_hook_drains_with_no_program_but_a_shell_and_sleep(private, tmp_path):
+    deployment = private(count=1, drain_seconds=0.2)
+    endpoint = await Endpoint.join(deployment.a, deployment.login())
+    for name in "sh", "sleep":
+        (tmp_path / name).symlink_to(shutil.which(name))
+    script, count = re.subn(r"(?<=^kill -USR1 )1\b", str(deployment.a.process.pid), PRE_STOP[-1])
+    assert count == 1  # Otherwise the signal would go to this machine's process 1.
+    env = {"PATH": str(tmp_path), "BRIDGE_DRAIN_SECONDS": "0.2"}
+    hook = await asyncio.create_subprocess_exec(*PRE_STOP[:-1], script, env=env)
+    assert await hook.wait() == 0
+    assert await endpoint.ending() == (None, 1012)
+    assert not await is_ready(deployment.a)
+
+
 def test_the_grace_periods_outlast_a_shutdown():
-    pause = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert POD["terminationGracePeriodSeconds"] > pause + SHUTDOWN_SECONDS
+    (drain,) = (int(v["value"]) for v in CONTAINER["env"] if v["name"] == "BRIDGE_DRAIN_SECONDS")
+    pause = int(PRE_STOP[-1].split()[-1])
+    assert POD["terminationGracePeriodSeconds"] > drain + pause + SHUTDOWN_SECONDS
     assert int(SERVICES["bridge-1"]["stop_grace_period"].removesuffix("s")) > SHUTDOWN_SECONDS
 
 
