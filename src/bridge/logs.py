@@ -1,6 +1,7 @@
 """Logging that never blocks the event loop and never shows a payload or a cookie."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import queue
@@ -8,7 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import structlog
@@ -23,6 +25,28 @@ log: FilteringBoundLogger = structlog.get_logger()
 _audit_log: FilteringBoundLogger = structlog.wrap_logger(
     None, wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET)
 )
+_lock_file: int | None = None
+_process_facts: dict[str, object] = {}
+
+
+def share_output(lock_file: int, **facts: object) -> None:
+    """Take turns with the other processes that have this file, and add `facts` to each record."""
+    global _lock_file
+    _lock_file = lock_file
+    _process_facts.update(facts)
+
+
+@contextmanager
+def _turn_to_write() -> Iterator[None]:
+    """A pipe would mix long writes of several processes. The lock ends with its holder."""
+    if (file := _lock_file) is None:
+        yield
+        return
+    fcntl.lockf(file, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.lockf(file, fcntl.LOCK_UN)
 
 
 def audit(event: str, **facts: object) -> None:
@@ -71,7 +95,7 @@ class Writer:
             lines += [self._lines.get() for _ in range(self._lines.qsize())]
             data = "".join(f"{line}\n" for line in lines if line).encode(errors="backslashreplace")
             # A blocked write to `sys.stderr` would hold its lock, and the process could not exit.
-            with suppress(OSError):
+            with suppress(OSError), _turn_to_write():
                 while data:
                     data = data[os.write(2, data) :]
             if None in lines:
@@ -101,7 +125,7 @@ def configure(level: str) -> Writer:
 
     def to_writer(logger: Any, method: str, record: EventDict) -> tuple[Any, ...]:
         is_audit = "security_audit" in record
-        return (render(logger, method, record), is_audit), {}
+        return (render(logger, method, {**record, **_process_facts}), is_audit), {}
 
     structlog.configure(
         processors=[

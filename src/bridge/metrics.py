@@ -15,6 +15,7 @@ TASKS = (
     *("last_seen_updates", "audit_checks", "usage_sharing", "loop_lag"),
     *("roster_recovery", "lease_recovery", "drain"),
     *("main_port", "ops_port", "tls_reload", "memory_release"),
+    "worker",  # A whole process, which its parent replaces.
 )
 STORES = ("postgres", "redis", "sessions")
 THROTTLE_REASONS = ("overload", "credit", "memory")

@@ -9,6 +9,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MOST_WORKERS = 256
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": KIB, "mib": MIB, "gib": GIB}
@@ -22,7 +23,11 @@ class BadSetting(Exception):
     """Names the setting and the rule. It never quotes the value, which may hold a password."""
 
     def __init__(self, name: str, rule: str) -> None:
-        super().__init__(f"{variable(name)} ({flag(name)}) {rule}")
+        super().__init__(name, rule)  # As arguments, so that a worker can pickle it.
+
+    def __str__(self) -> str:
+        name, rule = self.args
+        return f"{variable(name)} ({flag(name)}) {rule}"
 
 
 def variable(name: str) -> str:
@@ -79,6 +84,12 @@ TEXT = Form("TEXT", "must be text", str)
 PATH = Form("FILE", "must be a path", str)
 PORT = Form("N", "must be a port, from 0 to 65535", int, lambda port: 0 <= port <= 65535)
 COUNT = Form("N", "must be a whole number above zero", int, _positive)
+WORKERS = Form(
+    "N|auto",
+    f"must be auto or a whole number from 1 to {MOST_WORKERS}",
+    lambda text: None if text.lower() == "auto" else int(text),
+    lambda count: count is None or 1 <= count <= MOST_WORKERS,
+)
 RATE = Form("N", "must be a number above zero", float, _positive)
 SECONDS = Form(
     "SECONDS", "must be seconds, from 0.01 to 86400", float, lambda s: 0.01 <= s <= 86400
@@ -124,6 +135,7 @@ class Settings:
     port: int = _setting(8080, PORT, "the main port; 0 picks a free one")
     ops_host: str = _setting("127.0.0.1", TEXT, "address of the operations port")
     ops_port: int = _setting(9464, PORT, "the operations port; 0 picks a free one")
+    workers: int | None = _setting(1, WORKERS, "processes on the main port; auto is one a core")
     tls_cert: str = _setting("", PATH, "PEM certificate chain, to terminate TLS here")
     tls_key: str = _setting("", PATH, "PEM private key of that certificate")
     trusted_proxies: tuple[IPv4Network | IPv6Network, ...] = _setting(
@@ -184,6 +196,8 @@ class Settings:
                 "max_endpoints",
                 f"must be at most {MOST_ENDPOINTS}, so that a snapshot fits a frame",
             )
+        if 0 < self.max_connections < (self.workers or 1):
+            raise BadSetting("max_connections", "must be at least BRIDGE_WORKERS, who share it")
         if self.tls_cert or self.tls_key:
             self.require("tls_cert", "tls_key", why="is required for TLS")
 

@@ -117,10 +117,13 @@ def _try_handshake(context: ssl.SSLContext) -> None:
 
 def _files(settings: Settings) -> Finding:
     from bridge.server.process import connections_allowed, raise_file_limit
+    from bridge.server.workers.sizing import worker_count
 
     files = raise_file_limit()
-    allowed = connections_allowed(files)
+    workers = worker_count(settings)
+    allowed = connections_allowed(files) * workers
     fact = f"Files: the limit of {files} allows {allowed} connections"
+    fact += f" on {workers} workers" if workers > 1 else ""
     remedy = "Raise the hard limit: ulimit -Hn, LimitNOFILE= in systemd, or ulimits in Compose."
     if settings.max_connections > allowed:
         return "failed", f"{fact}, fewer than BRIDGE_MAX_CONNECTIONS", remedy

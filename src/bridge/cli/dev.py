@@ -14,7 +14,7 @@ from bridge.cli.shared.server_options import (
 
 _NOT_FOR_DEV = {
     *("database_url", "redis_url", "session_redis_url", "redis_prefix"),
-    *("public_url", "host", "ops_host", "ops_port"),
+    *("public_url", "host", "ops_host", "ops_port", "workers"),
     *("tls_cert", "tls_key", "trusted_proxies", "allow_insecure_loopback"),
 }
 

@@ -2,8 +2,11 @@
 
 import argparse
 import signal
+from dataclasses import replace
 
+from bridge.cli import CommandError
 from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
+from bridge.settings import Settings
 
 add_arguments = add_settings
 
@@ -15,17 +18,37 @@ def run(arguments: argparse.Namespace) -> int:
         settings = read_settings(arguments)
         settings.require_production()
 
-        import asyncio
+        from bridge.server.workers.sizing import worker_count
 
-        from bridge.server.instance import Instance
-        from bridge.server.process import run_until_signalled
-        from bridge.store.production import open_stores
-
-        instance = Instance(settings)
-
-        async def serve() -> None:
-            async with open_stores(settings) as stores, instance.running(stores):
-                await asyncio.Event().wait()
-
-        run_until_signalled(settings, serve)
+        settings = replace(settings, workers=worker_count(settings))
+        if settings.workers == 1:
+            _run_one_process(settings)
+        else:
+            _run_workers(settings)
     return 0
+
+
+def _run_one_process(settings: Settings) -> None:
+    import asyncio
+
+    from bridge.server.instance import Instance
+    from bridge.server.process import run_until_signalled
+    from bridge.store.production import open_stores
+
+    instance = Instance(settings)
+
+    async def serve() -> None:
+        async with open_stores(settings) as stores, instance.running(stores):
+            await asyncio.Event().wait()
+
+    run_until_signalled(settings, serve)
+
+
+def _run_workers(settings: Settings) -> None:
+    from bridge.server.workers.parent import run_workers
+    from bridge.server.workers.pool import WorkerFailed
+
+    try:
+        run_workers(settings)
+    except WorkerFailed as error:
+        raise CommandError(str(error)) from None

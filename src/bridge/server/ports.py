@@ -24,6 +24,14 @@ def bind(settings: Settings, host_setting: str, port: int) -> socket.socket:
     return bound
 
 
+def listen(bound: socket.socket, port_setting: str) -> None:
+    """Raises `BadSetting` if another process has begun to listen there since `bind`."""
+    try:
+        bound.listen(65_535)  # The system lowers it to what it allows.
+    except OSError as error:
+        raise BadSetting(port_setting, f"cannot be opened: {error.strerror}") from None
+
+
 def url_of(bound: socket.socket, scheme: str = "http") -> str:
     host, port, *_ = bound.getsockname()
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

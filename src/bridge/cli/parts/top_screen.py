@@ -117,6 +117,7 @@ def _keyboard() -> Iterator[Callable[[float], str]]:
 
 def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group:
     is_several = len(answers) > 1
+    has_workers = any(isinstance(each, Report) and each.workers > 1 for each in answers.values())
     states, rows = [], []
     for number, (port, answer) in enumerate(answers.items(), 1):
         name = f"{number}  {port.name}" if is_several else port.name
@@ -132,12 +133,16 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
         table.add_column(heading, no_wrap=True)
     for sort, heading in _HEADINGS.items():
         table.add_column(heading + "*" * (sort == query.sort), justify="right", no_wrap=True)
+    if has_workers:
+        table.add_column("WORKER", justify="right", no_wrap=True)
+        width -= len(" WORKER")
     # A narrow terminal shortens the machine id, then the user id. `--user` accepts the short form.
     user = _UUID if width >= 105 else _SHORT_ID
     machine = _UUID if width >= 133 else _SHORT_ID
     for number, row in rows:
         ids = (row.user or "-")[:user], (row.machine_id or "-")[:machine]
         cells = [str(number)] * is_several + [row.kind, *ids, *_figures(row)]
+        cells += [str(row.worker)] * has_workers
         table.add_row(*map(_plain, cells), style="red" if row.oldest_age >= STUCK_SECONDS else "")
     return Group(*states, "", table)
 
@@ -145,7 +150,10 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
 def _state_line(name: str, report: Report) -> Text:
     # The subscription can be up while users still wait for their recovery.
     state = "suspended" if report.state == "serving" and report.suspended_users else report.state
+    state = "degraded" if state == "serving" and report.missing_workers else state
     troubles = {
+        "workers": report.workers > 1 and report.workers,
+        "not answering": ", ".join(f"worker {number}" for number in report.missing_workers),
         **{f"throttled by {why}": count for why, count in report.throttled_connections.items()},
         "suspended users": report.suspended_users,
         "silent links": report.silent_links,

@@ -40,6 +40,7 @@ class Row(Struct, gc=False):
     high_water: int
     processed: int
     refused: int
+    worker: int = 1
 
 
 class Report(Struct):
@@ -56,6 +57,8 @@ class Report(Struct):
     read_pauses: dict[str, int] = {}  # By reason.
     read_buffer_bytes: int = 0
     rest_rate_limited: int = 0
+    workers: int = 1
+    missing_workers: list[int] = []  # Those that did not answer.
 
 
 class Query(Struct, frozen=True):

@@ -14,11 +14,9 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, PermissionDeniedException
 from litestar.types import ASGIApp
 
-from bridge.actors.supervisor import Supervisor
 from bridge.http.methods import build_app
-from bridge.http.ops.actor_report import BadQuery, Query, Report, build_report
-from bridge.http.ops.prometheus import scrape
-from bridge.http.transport.listener import Certificate
+from bridge.http.ops.actor_report import BadQuery, Query, Report
+from bridge.http.ops.source import Source
 from bridge.logs import log_crash
 
 _PAGE = (files("bridge.http.ops") / "page.html").read_text(encoding="utf-8")
@@ -42,12 +40,14 @@ async def page() -> str:
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
 async def metrics(request: Request[Any, Any, Any]) -> bytes:
-    return await scrape(request.app.state.supervisor, request.app.state.tls)
+    source: Source = request.app.state.source
+    return await source.scrape()
 
 
 @get("/actors")
 async def actors(request: Request[Any, Any, Any]) -> Report:
-    return await build_report(request.app.state.supervisor, Query.from_text(request.query_params))
+    source: Source = request.app.state.source
+    return await source.report(Query.from_text(request.query_params))
 
 
 async def _refuse_dns_rebinding(request: Request[Any, Any, Any]) -> None:
@@ -59,7 +59,7 @@ async def _refuse_dns_rebinding(request: Request[Any, Any, Any]) -> None:
         return
     with suppress(ValueError):
         host = urlsplit(f"//{request.headers['host']}").hostname or ""
-        if host in ("localhost", request.app.state.supervisor.settings.ops_host.lower()):
+        if host in ("localhost", request.app.state.ops_host.lower()):
             return
         ip_address(host)
         return
@@ -75,10 +75,10 @@ def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Respo
     return Response({"error": "the request failed; see the log"}, status_code=503)
 
 
-def create_ops_app(supervisor: Supervisor, tls: Certificate | None) -> ASGIApp:
+def create_ops_app(source: Source, ops_host: str) -> ASGIApp:
     return build_app(
         [page, metrics, actors],
-        state=State({"supervisor": supervisor, "tls": tls}),
+        state=State({"source": source, "ops_host": ops_host}),
         before_request=_refuse_dns_rebinding,
         exception_handlers={Exception: _answer_failure},
         response_headers={"X-Content-Type-Options": "nosniff"},

@@ -1,6 +1,5 @@
 """The instance in Prometheus's text format: what it has counted, and gauges read at the scrape."""
 
-import asyncio
 import os
 import platform
 import resource
@@ -51,18 +50,42 @@ class _Collected(Collector):
         return self.families
 
 
-async def scrape(supervisor: Supervisor, tls: Certificate | None) -> bytes:
+def as_text(families: list[Metric]) -> bytes:
+    return generate_latest(_Collected(families))
+
+
+async def read_gauges(supervisor: Supervisor, tls: Certificate | None) -> list[Metric]:
     gauges = await _mailboxes(supervisor.scheduler.kinds.values())
-    gauges += [*_instance(supervisor, tls), *_process(await _count_open_files())]
-    text = generate_latest(_Collected(gauges))
-    await asyncio.sleep(0)  # Formatting takes milliseconds, so messages are routed halfway.
-    return text + generate_latest(_Collected([_counted(family) for family in metrics.FAMILIES]))
+    gauges += [*_instance(supervisor, tls), *await read_gauges_of_process()]
+    gauges += [_counted(family) for family in metrics.FAMILIES if _holds(family, metrics.Gauge)]
+    return gauges + worker_gauges(1, answering=1)
+
+
+def read_counts() -> list[Metric]:
+    """The counters and histograms: all that only grows."""
+    counts = [_counted(family) for family in metrics.FAMILIES if not _holds(family, metrics.Gauge)]
+    cpu = CounterMetricFamily("bridge_process_cpu_seconds", "CPU time used.", time.process_time())
+    return [*counts, cpu]
+
+
+async def read_gauges_of_process() -> list[Metric]:
+    return [*_process(await _count_open_files())]
+
+
+def worker_gauges(workers: int, answering: int) -> list[Metric]:
+    return [
+        _gauge("workers", "Processes that should serve the main port.", workers),
+        _gauge("workers_answering", "Workers that answered this scrape in time.", answering),
+    ]
+
+
+def _holds(family: metrics.Family[Any], kind: type) -> bool:
+    return isinstance(next(iter(family.series.values())), kind)
 
 
 def _counted(family: metrics.Family[Any]) -> Metric:
-    first = next(iter(family.series.values()))
-    if not isinstance(first, metrics.Histogram):
-        kind = GaugeMetricFamily if isinstance(first, metrics.Gauge) else CounterMetricFamily
+    if not _holds(family, metrics.Histogram):
+        kind = GaugeMetricFamily if _holds(family, metrics.Gauge) else CounterMetricFamily
         numbers = kind(family.name, family.meaning, labels=family.labels)
         for labels, number in family.series.items():
             numbers.add_metric(labels, number.value)
@@ -121,7 +144,6 @@ def _instance(supervisor: Supervisor, tls: Certificate | None) -> Iterator[Metri
 
 
 def _process(open_files: int) -> Iterator[Metric]:
-    yield CounterMetricFamily("bridge_process_cpu_seconds", "CPU time used.", time.process_time())
     yield _gauge("process_start_time_seconds", "When the process started, Unix time.", _STARTED_AT)
     yield _gauge("process_open_fds", "Open files, sockets included.", open_files)
     yield _gauge("process_max_fds", "The limit on open files.", file_limit())

@@ -10,7 +10,7 @@ import hashlib
 import re
 import socket
 import ssl
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime
 from email.utils import formatdate
 from http import HTTPStatus
@@ -38,11 +38,15 @@ PIPELINED_REQUESTS = 64
 ACCEPTS_PER_TURN = 32
 TLS_ACCEPTS_PER_TURN = 4  # A TLS handshake takes about ten times as long as the rest.
 TLS_SILENCE_SECONDS = 3  # A socket that stays silent is accepted after this long.
+YIELD_SECONDS = 0.005  # How long a worker leaves a new socket to the workers that have fewer.
 
 _ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _SCHEME_AND_HOST = re.compile(rb"\A(?:http|ws)s?://[^/?]*/?", re.IGNORECASE)
 _NO_PROTOCOL = asyncio.Protocol()
 _SLICE_BYTES = 4 * KIB
+
+# Whether this process should take the next socket, given whether it has just left it to others.
+MayAccept = Callable[[bool], bool]
 
 
 class Certificate(Protocol):
@@ -285,6 +289,7 @@ class Listener:
         parsers: ParserPool,
         valve: Valve,
         origins: Collection[str] = (),
+        may_accept: MayAccept | None = None,
     ) -> None:
         self.config = uvicorn.Config(
             app,
@@ -300,6 +305,8 @@ class Listener:
         self.state = ServerState()
         self.parsers, self.valve = parsers, valve
         self.sockets, self.allowed_origins = sockets, origins
+        self._may_accept = may_accept
+        self._yielding: asyncio.TimerHandle | None = None
 
     async def serve(self, bound: socket.socket, tls: Certificate | None = None) -> None:
         """Serve until cancelled."""
@@ -318,14 +325,38 @@ class Listener:
                 await asyncio.sleep(1)
         finally:
             loop.remove_reader(bound)
+            if self._yielding:
+                self._yielding.cancel()
 
     def _accept(self, bound: socket.socket, tls: Certificate | None) -> None:
         for _ in range(TLS_ACCEPTS_PER_TURN if tls else ACCEPTS_PER_TURN):
-            try:
-                accepted, _ = bound.accept()
-            except (BlockingIOError, ConnectionError):
+            if self._may_accept and not self._may_accept(False):
+                self._yield_to_others(bound, tls, self._may_accept)
                 return
-            except OSError:  # We are out of files. `serve` listens again within a second.
-                asyncio.get_running_loop().remove_reader(bound)
+            if not self._accept_one(bound, tls):
                 return
-            self.sockets.add(HttpConnection(self, accepted, tls.context if tls else None))
+
+    def _accept_one(self, bound: socket.socket, tls: Certificate | None) -> bool:
+        try:
+            accepted, _ = bound.accept()
+        except (BlockingIOError, ConnectionError):
+            return False
+        except OSError:  # We are out of files. `serve` listens again within a second.
+            asyncio.get_running_loop().remove_reader(bound)
+            return False
+        self.sockets.add(HttpConnection(self, accepted, tls.context if tls else None))
+        return True
+
+    def _yield_to_others(
+        self, bound: socket.socket, tls: Certificate | None, may_accept: MayAccept
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def resume() -> None:
+            self._yielding = None
+            loop.add_reader(bound, self._accept, bound, tls)
+            if may_accept(True):
+                self._accept_one(bound, tls)
+
+        loop.remove_reader(bound)
+        self._yielding = self._yielding or loop.call_later(YIELD_SECONDS, resume)
