@@ -28,7 +28,7 @@ class Caller:
         """The member is connected to `port` already."""
         while True:
             self.port = port
-            await self.member.lost
+            await asyncio.shield(self.member.lost)
             self.port = None
             for request_id in list(self._pending):
                 self._end(request_id, "outcome_unknown")
@@ -102,6 +102,7 @@ class RollingRestart:
             await asyncio.wait(tasks)
             for member in self.crowd.members:
                 member.transport.abort()
+            self.deployment.check_output()  # A crash would spoil the counts.
 
     async def _call_at_random(self, calls):
         loop = asyncio.get_running_loop()
