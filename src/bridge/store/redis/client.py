@@ -92,6 +92,9 @@ class RedisClient:
                 replies.set_exception(type(failure)(*failure.args))
 
     async def _run_session(self) -> None:
+        # After `close`, the reader and the writer may run once more before they are cancelled.
+        # They must not touch the calls of the next session, so they check this count.
+        breaks = self.breaks
         try:
             connection = await self.server.connect()
         except StoreUnavailable as failure:
@@ -99,23 +102,24 @@ class RedisClient:
             return
         try:
             async with asyncio.TaskGroup() as tasks:
-                for work in self._write(connection), self._read(connection), self._watch_deadline():
-                    tasks.create_task(work)
+                tasks.create_task(self._write(connection, breaks))
+                tasks.create_task(self._read(connection, breaks))
+                tasks.create_task(self._watch_deadline())
         except* Exception as failures:
             if self._session is asyncio.current_task():
                 self._fail(self.server.explain(failures.exceptions[0]))
         finally:
             await connection.disconnect(nowait=True)
 
-    async def _write(self, connection: AbstractConnection) -> None:
+    async def _write(self, connection: AbstractConnection, breaks: int) -> None:
         # Checked each time, because redis-py would quietly reconnect and leave replies out of step.
-        while await self._has_unsent.wait() and connection.is_connected:
+        while await self._has_unsent.wait() and connection.is_connected and self.breaks == breaks:
             self._has_unsent.clear()
             unsent, self._unsent = self._unsent, []
             await connection.send_packed_command(unsent, check_health=False)
         raise ConnectionResetError
 
-    async def _read(self, connection: AbstractConnection) -> None:
+    async def _read(self, connection: AbstractConnection, breaks: int) -> None:
         replies: list[Any] = []
         while True:
             try:
@@ -126,6 +130,8 @@ class RedisClient:
                 if not isinstance(refusal, NoScriptError):
                     self.server.explain(refusal)
             self.server.has_answered = True
+            if self.breaks != breaks:
+                raise ConnectionResetError
             waiter, expected, queued_at = self._waiting[0]
             if len(replies) == expected:
                 self._waiting.popleft()

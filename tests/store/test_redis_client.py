@@ -1,0 +1,23 @@
+"""The shared connection to Redis gives each call its own reply."""
+
+import asyncio
+import time
+from contextlib import closing
+
+import pytest
+
+from bridge.settings import Settings
+from bridge.store.production import redis_client
+
+
+@pytest.mark.parametrize("loop_turns", range(6))
+async def test_a_reply_from_before_a_close_never_answers_a_later_call(redis, loop_turns):
+    with closing(redis_client(Settings(redis_url=redis.url()), "redis")) as client:
+        await client.call("ECHO", "connected")
+        earlier = client.pipeline([("ECHO", "earlier")])
+        for _ in range(loop_turns):
+            await asyncio.sleep(0)
+            time.sleep(0.02)  # A busy event loop, so that the reply is waiting for its next turn.
+        client.close()
+        assert await client.call("ECHO", "later") == b"later"
+        await asyncio.gather(earlier, return_exceptions=True)
