@@ -1,5 +1,6 @@
 """The operations page, and CORS, in real Chromium."""
 
+import os
 import re
 import signal
 
@@ -156,3 +157,14 @@ async def test_a_browser_lets_only_an_allowed_origin_use_the_api(shared, private
     assert await page.evaluate(rename, f"{url}/{new_id()}") == 10002
     await page.goto(f"{allowed.replace('127.0.0.1', 'localhost')}/healthz")
     assert await page.evaluate(rename, f"{url}/{phone.id}") == "TypeError"
+
+
+async def test_workers_get_a_column_and_a_missing_one_is_named(private, page):
+    instance = private(count=1, workers=2).a
+    await page.goto(instance.ops_url)
+    await expect(page.locator("#state")).to_have_text("serving")
+    await expect(page.get_by_role("columnheader", name="Worker")).to_be_visible()
+    assert set(await page.locator("td:last-child").all_text_contents()) == {"1", "2"}
+    os.kill(instance.records("worker.started", worker=2)[0]["pid"], signal.SIGSTOP)
+    await expect(page.locator("#state")).to_have_text("degraded")
+    await expect(page.locator("#facts")).to_contain_text("not answering: worker 2")
