@@ -1,6 +1,7 @@
 """The relays under test: how to start each, join it, and address a message in its own protocol."""
 
 import json
+import re
 import socket
 import sys
 from contextlib import ExitStack
@@ -59,6 +60,9 @@ class Relay(ExitStack):
             while awaited not in heard or not heard.endswith((b"}", b"\n")):
                 heard += (more := link.recv(65536))
                 assert more, heard
+                if ping := re.search(rb"\x89.(\d+\.[0-9a-f]+)\Z", heard, re.DOTALL):
+                    link.sendall(client_frame(ping[1], Opcode.PONG))
+                    heard = heard[: ping.start()]
             link.sendall(answer)
         return link
 
