@@ -1,7 +1,7 @@
 """What the instance counts. Plain numbers, cheap to add to; the operations port exports them."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -37,6 +37,22 @@ class Counter:
 
 class Gauge(Counter):
     __slots__ = ()
+
+
+class PartitionedGauge:
+    """A gauge that combines one value from each partition."""
+
+    def __init__(self, gauge: Gauge, combine: Callable[[Iterable[int]], int]) -> None:
+        self._gauge, self._combine = gauge, combine
+        self._values: dict[object, int] = {}
+        self.value = 0
+
+    def set(self, owner: object, value: int | None) -> None:
+        """None withdraws the owner's value."""
+        self._values.pop(owner, None)
+        if value is not None:
+            self._values[owner] = value
+        self._gauge.value = self.value = self._combine(self._values.values() or [0])
 
 
 class Histogram:
@@ -185,11 +201,17 @@ probe_latency = _histogram(
     "subscription_probe_seconds", "Time for a probe to come back over the subscription."
 ).of()
 data_losses = _counter("redis_data_losses", "Times Redis may have lost or set back data.").of()
-suspended_users = _gauge("suspended_users", "Users whose messages are refused until recovery.")
+suspended_users = PartitionedGauge(
+    _gauge("suspended_users", "Users whose messages are refused until recovery."), sum
+)
 link_gaps = _counter("link_gaps", "Times that messages to another instance were found lost.").of()
-silent_links = _gauge("silent_links", "Instances that have stopped answering this one.")
+silent_links = PartitionedGauge(
+    _gauge("silent_links", "Instances that have stopped answering this one."), sum
+)
 credit_waits = _counter("credit_waits", "Times that a link began to wait for credit.").of()
-credit_budget = _gauge("credit_budget_bytes", "Credit that this instance shares among senders.")
+credit_budget = PartitionedGauge(
+    _gauge("credit_budget_bytes", "Credit that this instance shares among senders."), min
+)
 bus_unreadable = _counter("bus_unreadable", "Unreadable items on this instance's channel.").of()
 
 loop_lag = _histogram("event_loop_lag_seconds", "How late the event loop ran a timer.").of()

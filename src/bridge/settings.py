@@ -99,7 +99,15 @@ SWITCH = Form("on|off", "must be on or off", lambda text: _SWITCH[text.lower()])
 LEVEL = Form("LEVEL", f"must be one of {', '.join(LOG_LEVELS)}", str.lower, LOG_LEVELS.__contains__)
 PREFIX = Form("TEXT", "must be letters, digits and ._:-", str, re.compile(r"[\w.:-]+").fullmatch)
 POSTGRES_URL = _url("postgresql", "postgres")
-REDIS_URL = _url("redis", "rediss", "redis+sentinel", "rediss+sentinel", "unix")
+REDIS_URL = _url(
+    "redis",
+    "rediss",
+    "redis+sentinel",
+    "rediss+sentinel",
+    "redis+cluster",
+    "rediss+cluster",
+    "unix",
+)
 WEB_URL = Form(
     "URL",
     "must be a URL such as https://monkeycode.example.com",

@@ -22,7 +22,7 @@ from bridge.settings import Settings
     ids=["none", "one", "overlap", "two sockets", "long ago", "capped", "many brief pauses"],
 )
 def test_unread_time_adds_to_the_burst(periods, earned):
-    allowance = RateLimiter(Settings(), usage=None).of("user").allowance("machine", {})
+    allowance = RateLimiter(Settings(), usage_of=None).of("user").allowance("machine", {})
     now = monotonic()
     for start, end in periods:
         allowance.note_unread(now + start, now + end)

@@ -6,12 +6,13 @@ no state but their place in the round, and so lose nothing when they are restart
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
 from bridge.actors import messages
-from bridge.actors.messages import Attach, ConnectedUser, Router
+from bridge.actors.messages import Attach, ConnectedUser
+from bridge.actors.recovery import CurrentRouting
 from bridge.actors.runtime import NoAnswer
 from bridge.logs import audit
 from bridge.protocol import problems
@@ -19,37 +20,35 @@ from bridge.protocol.codes import CloseCode
 from bridge.settings import Settings
 from bridge.store import Stores
 from bridge.store.errors import StoreUnavailable
-from bridge.store.write_behind import WriteBehind
+from bridge.store.leases import Leases
+from bridge.store.write_behind import LastSeenWriter
 
 # An endpoint that stays online has `last_seen_at` stored this often, in case its instance dies.
 BEATS_PER_LAST_SEEN = 10
 
+Duty = Callable[[list[ConnectedUser]], Awaitable[None]]
+
 
 class Heartbeat:
-    def __init__(
-        self,
-        settings: Settings,
-        stores: Stores,
-        write_behind: WriteBehind,
-        current_routing: Callable[[], tuple[str, Router]],
-    ) -> None:
-        """`current_routing` gives the instance's name and router, which change at a restart."""
-        self._settings, self._stores, self._write_behind = settings, stores, write_behind
-        self._current_routing = current_routing
+    def __init__(self, settings: Settings, stores: Stores, last_seen: LastSeenWriter) -> None:
+        self._settings, self._stores, self._last_seen = settings, stores, last_seen
         self.slots = min(max(1, round(settings.heartbeat_interval)), 1000)
         self._slot_seconds = settings.heartbeat_interval / self.slots
-        self._next_tick: dict[Callable[..., object], int] = {}  # For each duty.
+        self._next_tick: dict[Duty, int] = {}
 
-    async def repeat(self, duty: Callable[[list[ConnectedUser]], Awaitable[None]]) -> None:
+    async def repeat(self, duty: Duty, partitions: Sequence[CurrentRouting]) -> None:
         """A duty that has fallen behind takes all the slots that are due together."""
         while True:
             first = self._next_tick.setdefault(duty, self._tick() + 1)
             await asyncio.sleep(first * self._slot_seconds - monotonic())
             self._next_tick[duty] = end = max(first, self._tick()) + 1
             slots = [tick % self.slots for tick in range(first, end)[-self.slots :]]
-            with suppress(StoreUnavailable, NoAnswer):
-                router = self._current_routing()[1]
-                if users := await router.ask(messages.ListUsers(slots), timeout=60):
+            users: list[ConnectedUser] = []
+            for routing in partitions:
+                with suppress(NoAnswer):
+                    users += await routing()[1].ask(messages.ListUsers(slots), timeout=60)
+            if users:
+                with suppress(StoreUnavailable):
                     await duty(users)
 
     def _tick(self) -> int:
@@ -65,11 +64,14 @@ class Heartbeat:
         if sum(divmod(self._tick(), self.slots)) % BEATS_PER_LAST_SEEN == 0:
             now = self._stores.registry.now()
             for each in attached:
-                self._write_behind.mark_seen(each.user, each.machine, now)
+                self._last_seen.mark_seen(each.user, each.machine, now)
 
-    async def renew_leases(self, users: list[ConnectedUser]) -> None:
+    async def renew_leases(
+        self, leases: Leases, routing: CurrentRouting, users: list[ConnectedUser]
+    ) -> None:
+        """Each partition has its own task for this."""
         generations = {each.user: each.claimed for each in users}
-        expiries = await self._stores.leases.renew(generations, self._current_routing()[0])
+        expiries = await leases.renew(generations, routing()[0])
         for each, in_ms in zip(users, expiries, strict=True):
             if 0 < in_ms / 1000 < self._settings.heartbeat_interval and each.attached:
                 each.attached[0].directory.tell(messages.LeaseExpiring(in_ms))

@@ -5,7 +5,7 @@ the debt off. The bucket admits more while its debt is within the burst.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from math import inf
 from time import monotonic
@@ -66,8 +66,8 @@ class _Bucket:
 class RateLimiter:
     """The rate limits of all users on this instance."""
 
-    def __init__(self, settings: Settings, usage: Usage) -> None:
-        self.settings, self._usage = settings, usage
+    def __init__(self, settings: Settings, usage_of: Callable[[str], Usage]) -> None:
+        self.settings, self._usage_of = settings, usage_of
         self._requests: dict[tuple[str, bool], float] = {}  # When REST requests are paid off.
         self._stalls, self._next_tick = _Delay(), inf
         self._users: dict[str, UserRates] = {}
@@ -104,17 +104,17 @@ class RateLimiter:
     async def charge_upgrade(self, user: str) -> tuple[float, dict[str, float]]:
         """Returns the seconds to wait if the upgrade is refused, and the user's debts."""
         cost = 1 / self.settings.user_connect_rate
-        debts = await self._usage.add(user, {"connect": cost}, 0)
+        debts = await self._usage_of(user).add(user, {"connect": cost}, 0)
         wait = debts.pop("connect", 0) - max(CONNECT_BURST_SECONDS, cost) - 1e-3
         if wait > 0:
-            await self._usage.add(user, {"connect": -cost}, 0)
+            await self._usage_of(user).add(user, {"connect": -cost}, 0)
         return max(0, wait), debts
 
     async def share_usage(self) -> None:
         while True:
             due = [await self.to_share.get()]
             due += [self.to_share.get_nowait() for _ in range(self.to_share.qsize())]
-            await asyncio.gather(*(rates.share(self._usage) for rates in due))
+            await asyncio.gather(*(rates.share(self._usage_of) for rates in due))
             await asyncio.sleep(_SHARE_INTERVAL)
 
 
@@ -158,14 +158,14 @@ class UserRates:
             self._is_queued = True
             self._limiter.to_share.put_nowait(self)
 
-    async def share(self, usage: Usage) -> None:
+    async def share(self, usage_of: Callable[[str], Usage]) -> None:
         self._is_queued = False
         costs = {name: bucket.unshared for name, bucket in self._buckets.items() if bucket.unshared}
         for name in costs:
             self._buckets[name].unshared = 0.0
         with suppress(StoreUnavailable):
             age = _SHARE_INTERVAL + self.delay(monotonic())
-            self._adopt(await usage.add(self._user, costs, age))
+            self._adopt(await usage_of(self._user).add(self._user, costs, age))
 
     def _adopt(self, debts: Mapping[str, float]) -> None:
         now = monotonic()

@@ -1,8 +1,7 @@
 """Builds one instance's actors and tasks, hands each its addresses, and restarts them.
 
-Connections and directories are made on demand, and a crash of one affects no other user. The router
-and the pub/sub actor restart together, and all connections and directories end with them, since
-their routes and links are lost. A task that crashes is restarted alone.
+Connections and directories are made on demand, and a crash of one affects no other user. Each
+partition restarts its own router and pub/sub actor. A task that crashes is restarted alone.
 """
 
 import asyncio
@@ -15,30 +14,27 @@ from typing import Any
 
 from bridge import metrics
 from bridge.actors import recovery
-from bridge.actors.connection.actor import ConnectionActor, ConnectionServices
+from bridge.actors.connection.actor import ConnectionActor
 from bridge.actors.connection.send_queue import QueueBudget
 from bridge.actors.connection.socket import Socket
 from bridge.actors.connection.valve import Valve
 from bridge.actors.directory.actor import DirectoryActor
-from bridge.actors.directory.state import DirectoryServices
 from bridge.actors.drain import Drain
 from bridge.actors.heartbeat import Heartbeat
-from bridge.actors.messages import Close, CloseGracefully, Directory, Router
-from bridge.actors.pubsub.actor import REPORT_SECONDS, PubSubActor
-from bridge.actors.pubsub.subscription import SubscriptionStatus
+from bridge.actors.messages import Close, CloseGracefully, Directory
+from bridge.actors.partition import PartitionActors, Shared
+from bridge.actors.pubsub.actor import REPORT_SECONDS
+from bridge.actors.pubsub.subscription import TRUST_SECONDS
 from bridge.actors.rates import RateLimiter
-from bridge.actors.restarts import FIRST_DELAY, CrashHistory, keep_running
-from bridge.actors.router.actor import RouterActor
+from bridge.actors.restarts import CrashHistory, keep_running
 from bridge.actors.router.outcomes import Outcomes
-from bridge.actors.router.tables import RouteTables
 from bridge.actors.runtime import Actor, Scheduler
 from bridge.logs import log
-from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.settings import Settings
 from bridge.store import Stores
 from bridge.store.audited import AuditedWriter
-from bridge.store.write_behind import WriteBehind
+from bridge.store.write_behind import LastSeenWriter
 
 SHUTDOWN_SECONDS = 7.0
 _LAG_INTERVAL = 0.1
@@ -51,39 +47,62 @@ class Supervisor:
         self.scheduler = Scheduler(self._on_stopped, self.valve.on_idle)
         self.connections = self.scheduler.kinds["connection"].live
         self.queue_budget = QueueBudget(settings)
-        self.limiter = RateLimiter(settings, stores.usage)
-        self.subscription = SubscriptionStatus()
+        self.limiter = RateLimiter(settings, lambda user: stores.partition_of(user).usage)
+        self.instance_id = secrets.token_hex(6)
         self.is_draining = self.is_stopping = False  # At most one of them holds.
 
-        self._outcomes = Outcomes(is_verbose=settings.log_level == "debug")
         self._writer = AuditedWriter(stores.registry)
-        self._write_behind = WriteBehind(stores.registry, stores.leases, settings.lease_ttl)
-        self._heartbeat = heartbeat = Heartbeat(settings, stores, self._write_behind, self._routing)
-        self._directories: dict[str, DirectoryActor] = {}
+        self._last_seen = LastSeenWriter(stores.registry)
         self._crashes: defaultdict[str, CrashHistory] = defaultdict(CrashHistory)
         self._tasks: list[asyncio.Task[None]] = []
-        self._restart: asyncio.TimerHandle | None = None
+        heartbeat = Heartbeat(settings, stores, self._last_seen)
+        outcomes = Outcomes(is_verbose=settings.log_level == "debug")
+        shared = Shared(
+            *(settings, self.instance_id, self.scheduler, stores, self._writer, self._last_seen),
+            *(self.limiter, self.valve, self.queue_budget, outcomes, heartbeat.slots),
+            self._crashes,
+        )
+        self._partitions = {each: PartitionActors(shared, each) for each in stores.partitions}
+        self._start_tasks(heartbeat)
 
-        self._start_routing()
-        self.supervise("pings", partial(heartbeat.repeat, heartbeat.ping))
-        self.supervise("lease_renewals", partial(heartbeat.repeat, heartbeat.renew_leases))
-        self.supervise("login_checks", partial(heartbeat.repeat, heartbeat.check_logins))
-        self.supervise("revision_checks", partial(heartbeat.repeat, heartbeat.check_revisions))
-        self.supervise(
-            "roster_recovery", partial(recovery.read_rosters, stores.registry, self._routing)
-        )
-        self.supervise(
-            "lease_recovery", partial(recovery.reclaim_leases, stores.leases, self._routing)
-        )
-        self.supervise("lease_releases", self._write_behind.write_releases)
-        self.supervise("last_seen_updates", self._write_behind.write_last_seen)
+    def _start_tasks(self, heartbeat: Heartbeat) -> None:
+        for partition in self._partitions.values():
+            leases, routing = partition.leases, partition.routing
+            renew = partial(heartbeat.renew_leases, leases, routing)
+            self.supervise("lease_renewals", partial(heartbeat.repeat, renew, [routing]))
+            self.supervise("lease_recovery", partial(recovery.reclaim_leases, leases, routing))
+            self.supervise("lease_releases", partition.releases.run)
+            read_rosters = partial(recovery.read_rosters, self.stores.registry, routing)
+            self.supervise("roster_recovery", read_rosters)
+        everyone = [partition.routing for partition in self._partitions.values()]
+        self.supervise("pings", partial(heartbeat.repeat, heartbeat.ping, everyone))
+        self.supervise("login_checks", partial(heartbeat.repeat, heartbeat.check_logins, everyone))
+        check_revisions = partial(heartbeat.repeat, heartbeat.check_revisions, everyone)
+        self.supervise("revision_checks", check_revisions)
+        self.supervise("last_seen_updates", self._last_seen.run)
         self.supervise("audit_checks", self._writer.check_unconfirmed)
         self.supervise("usage_sharing", self.limiter.share_usage)
         self.supervise("loop_lag", partial(_measure_loop_lag, self.limiter))
 
+    async def wait_until_subscribed(self) -> None:
+        """One partition is enough, but the others get a moment, or their users would be refused."""
+        while not self.is_subscribed:
+            await asyncio.sleep(0.005)
+        deadline = monotonic() + TRUST_SECONDS
+        while self.partitions_down and monotonic() < deadline:
+            await asyncio.sleep(0.005)
+
+    @property
+    def partitions_down(self) -> int:
+        return sum(not partition.is_subscribed for partition in self._partitions.values())
+
     @property
     def is_subscribed(self) -> bool:
-        return monotonic() < self.subscription.trusted_until
+        """Whether any partition works."""
+        return any(partition.is_subscribed for partition in self._partitions.values())
+
+    def is_subscribed_for(self, user: str) -> bool:
+        return self._partition_of(user).is_subscribed
 
     @property
     def is_serving(self) -> bool:
@@ -95,59 +114,24 @@ class Supervisor:
         return [name for name, history in self._crashes.items() if history.is_persistent]
 
     def connect(self, socket: Socket, user: str, cookie: str, debts: dict[str, float]) -> None:
-        ConnectionActor(self.scheduler, self._for_connections, socket, user, cookie, debts)
+        self._partition_of(user).connect(socket, user, cookie, debts)
 
     def directory_of(self, user: str) -> Directory:
-        if user not in self._directories:
-            self._directories[user] = DirectoryActor(self.scheduler, self._for_directories, user)
-        return self._directories[user]
+        return self._partition_of(user).directory_of(user)
 
     def supervise(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Keep `work` running until shutdown. `name` is one of `metrics.TASKS`."""
         self._tasks.append(asyncio.create_task(keep_running(name, work, self._crashes[name])))
 
-    def _routing(self) -> tuple[str, Router]:
-        return self._instance, self._router
-
-    def _start_routing(self) -> None:
-        # A request that came during the restart has made a directory with the old addresses.
-        for directory in list(self._directories.values()):
-            directory.stop()
-        stores, outcomes, self._restart = self.stores, self._outcomes, None
-        self._instance = name = secrets.token_hex(8)
-        grace = self.settings.outage_grace
-        self._pubsub = pubsub = PubSubActor(
-            self.scheduler, name, stores.bus, outcomes, self.subscription, grace
-        )
-        tables = RouteTables(name, self._heartbeat.slots, grace, self._write_behind.release)
-        self._router = router = RouterActor(self.scheduler, tables, pubsub, outcomes)
-        pubsub.start(router)
-        self._for_connections = ConnectionServices(
-            self.settings,
-            router,
-            self.directory_of,
-            self.limiter,
-            self.valve,
-            self.queue_budget,
-            outcomes,
-        )
-        self._for_directories = DirectoryServices(
-            *(self.settings, name, router, pubsub, stores.registry, self._writer),
-            *(stores.leases, self._write_behind, self.limiter),
-        )
+    def _partition_of(self, user: str) -> PartitionActors:
+        return self._partitions[self.stores.partition_of(user)]
 
     def _on_stopped(self, actor: Actor[Any], has_crashed: bool) -> None:
         if isinstance(actor, DirectoryActor):
-            del self._directories[actor.user]
-        elif isinstance(actor, RouterActor | PubSubActor) and not self._restart:
-            delay = self._crashes[actor.KIND].note_crash() if has_crashed else FIRST_DELAY
-            self._restart = self.scheduler.loop.call_later(delay, self._start_routing)
-            self._close_all(Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE))
-            for each in self._routing_actors():
-                each.stop()
-
-    def _routing_actors(self) -> list[Actor[Any]]:
-        return [self._router, self._pubsub, *self._directories.values()]
+            self._partition_of(actor.user).forget_directory(actor.user)
+        elif not isinstance(actor, ConnectionActor):
+            for partition in self._partitions.values():
+                partition.on_stopped(actor, has_crashed)
 
     def _close_all(self, close: Close | CloseGracefully) -> None:
         for connection in self.connections:
@@ -172,16 +156,16 @@ class Supervisor:
         for kind in self.scheduler.kinds.values():
             for actor in list(kind.live):
                 actor.stop()
-        if self._restart:
-            self._restart.cancel()
+        for partition in self._partitions.values():
+            partition.cancel_restart()
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks, timeout=0.5)
         self._writer.close()
 
     def _is_idle(self) -> bool:
-        is_busy = self.connections or any(actor.backlog() for actor in self._routing_actors())
-        return not is_busy and self._write_behind.is_done
+        has_ended = not self.connections and self._last_seen.is_done
+        return has_ended and all(partition.is_idle for partition in self._partitions.values())
 
 
 async def _measure_loop_lag(limiter: RateLimiter) -> None:

@@ -2,7 +2,6 @@
 
 from importlib.metadata import version
 from typing import Any
-from uuid import UUID
 
 from litestar import Request, Response, get
 from litestar.datastructures import State
@@ -17,7 +16,6 @@ from bridge.http.openapi import document
 from bridge.http.upgrade import connect, connect_without_upgrade
 from bridge.protocol.rest import Body
 from bridge.protocol.rules import API_PATH
-from bridge.store.errors import StoreUnavailable
 
 VERSION = version("monkeycode-bridge")
 
@@ -39,10 +37,8 @@ async def readyz(request: Request[Any, Any, Any]) -> Body[None]:
         raise unavailable(f"background work keeps crashing: {', '.join(crashing)}")
     if not supervisor.is_subscribed:
         raise unavailable("Redis cannot be used")
-    try:
-        await request.app.state.access.user_of(str(UUID(int=0)))
-    except StoreUnavailable:
-        raise unavailable("login sessions cannot be read") from None
+    if not await request.app.state.access.can_read_sessions():
+        raise unavailable("login sessions cannot be read")
     return Body(data=None)
 
 

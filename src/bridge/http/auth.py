@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
+from uuid import UUID
 
 from bridge.actors.supervisor import Supervisor
 from bridge.http.cors import is_allowed
@@ -66,7 +67,27 @@ class AccessControl:
             raise self._failed(scope, "no_session", 401, "a login session is required")
         if not (user := await self.user_of(cookie)):
             raise self._failed(scope, "invalid_session", 401, "the login session has ended")
+        if not self._supervisor.is_subscribed_for(user):
+            raise unavailable()
         return user, cookie
+
+    async def can_read_sessions(self) -> bool:
+        """In a cluster it is enough that one master answers, so this tries several keys."""
+        reads = [asyncio.create_task(self._can_read(str(UUID(int=n)))) for n in range(8)]
+        try:
+            for read in asyncio.as_completed(reads):
+                if await read:
+                    return True
+            return False
+        finally:
+            for task in reads:
+                task.cancel()
+
+    async def _can_read(self, cookie: str) -> bool:
+        with suppress(StoreUnavailable):
+            await self.user_of(cookie)
+            return True
+        return False
 
     async def user_of(self, cookie: str) -> str | None:
         users = await self._supervisor.stores.sessions.users([cookie])

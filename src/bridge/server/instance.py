@@ -63,7 +63,7 @@ class Server:
             if self._tls:
                 on_signal(signal.SIGHUP, self._tls.reload_requested.set)
                 supervisor.supervise("tls_reload", self._tls.watch)
-            await supervisor.subscription.was_ready.wait()
+            await supervisor.wait_until_subscribed()
             listen(self._main, "port")
             supervisor.supervise("main_port", partial(main.serve, self._main, self._tls))
             shorten_pauses()

@@ -18,14 +18,12 @@ from bridge.store.migrations import pending_migrations
 from bridge.store.postgres import database as postgres
 from bridge.store.postgres.registry import PostgresRegistry
 from bridge.store.postgres.server import NAME, TIMEOUT, PostgresServer
-from bridge.store.production import redis_client
-from bridge.store.redis.bus import RedisBus
+from bridge.store.production import redis_server, session_reader
 from bridge.store.redis.client import RedisClient, Refusal
-from bridge.store.redis.continuity import Continuity
+from bridge.store.redis.cluster import ClusterReader
 from bridge.store.redis.keys import Keys
-from bridge.store.redis.leases import RedisLeases
+from bridge.store.redis.partitions import open_partition, partition_clients
 from bridge.store.redis.sessions import LOOKUP_PREFIX, RedisSessions
-from bridge.store.redis.usage import RedisUsage
 from bridge.store.registry import Endpoint
 
 SEARCH_SECONDS = 5.0
@@ -39,7 +37,7 @@ _REMEDIES = {
     "out of memory": "Raise maxmemory, or give the bridge a Redis of its own.",
     "save to disk": "Mend its disk, or turn persistence off.",
     "too few replicas": "Bring the replicas back, or lower min-replicas-to-write.",
-    "Cluster": "Use a single Redis, or one under Sentinel.",
+    "cluster is down": "See that every slot has a master, with CLUSTER INFO.",
     "service name": "Use a name that SENTINEL MASTERS lists.",
     "this user": "Grant the rights that docs/configuration.md lists.",
 }
@@ -116,31 +114,25 @@ async def _use_registry(registry: PostgresRegistry) -> None:
 
 
 async def _redis(settings: Settings) -> list[Finding]:
-    with closing(redis_client(settings, "redis")) as client:
-        name, info = client.server.name, await _info(client)
-        if info.get("cluster_enabled") == "1":
-            raise StoreMisconfigured(f"{name}: Redis Cluster is not supported")
-        return [*await _run(_use_redis(client, Keys(settings.redis_prefix))), _eviction(name, info)]
-
-
-async def _info(client: RedisClient) -> dict[str, str]:
-    """The fields of INFO, or none if it is refused. Most hosted servers refuse CONFIG GET."""
-    (reply,) = await client.pipeline([("INFO",)])
-    lines = [] if isinstance(reply, Refusal) else reply.decode(errors="replace").splitlines()
-    return dict(line.split(":", 1) for line in lines if ":" in line)
+    server, findings = redis_server(settings, "redis"), []
+    with partition_clients(server, settings.redis_prefix) as clients:
+        for keys, client in clients.items():
+            await client.require_matching_mode()
+            findings += await _run(_use_redis(client, keys))
+            findings.append(_eviction(server.name, await client.info()))
+    # What is right on one master says nothing of a cluster in which another has a fault.
+    faults = [finding for finding in findings if finding.verdict != "ok"]
+    return faults if faults and server.cluster_seeds else findings
 
 
 async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
     user, machine, instance = str(uuid4()), str(uuid4()), f"check-{uuid4().hex}"
-    continuity = Continuity(client, keys)
-    bus, leases = (
-        RedisBus(client, keys, continuity),
-        RedisLeases(client, keys, _LEASE_TTL, continuity),
-    )
+    partition = open_partition(client, keys, _LEASE_TTL)
+    bus, leases = partition.bus, partition.leases
     subscription = await bus.subscribe(instance)
     try:
         await subscription.verify()
-        client.accepted(await bus.publish({instance: b"check"}))
+        client.server.accepted(await bus.publish({instance: b"check"}))
         for generation in 1, 2:  # The second replaces the first, which takes one more command.
             await leases.claim(user, machine, generation, instance, generation - 1)
         await leases.renew({user: [2]}, instance)
@@ -148,7 +140,7 @@ async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
         await leases.release([(user, machine, 2)])
         await client.call("EXPIRE", keys.canary(instance), 10)
         # The refund makes the script delete a bucket, which takes one more command.
-        await RedisUsage(client, keys).add(user, {"spent": 1, "refunded": -5}, 0)
+        await partition.usage.add(user, {"spent": 1, "refunded": -5}, 0)
         # Redis may hold the scripts today, but they must be loaded again after it restarts.
         await client.call("SCRIPT", "LOAD", "return 0")
         async with asyncio.timeout(TIMEOUT):
@@ -177,33 +169,42 @@ def _eviction(name: str, info: dict[str, str]) -> Finding:
 
 async def _sessions(settings: Settings) -> list[Finding]:
     remedy = "Set BRIDGE_SESSION_REDIS_URL to the Redis and database of MonkeyCode's backend."
-    with closing(redis_client(settings, "sessions")) as client:
-        await RedisSessions(client).verify()
-        name, deadline = client.server.name, monotonic() + SEARCH_SECONDS
+    with closing(session_reader(redis_server(settings, "sessions"))) as reader:
+        await (sessions := RedisSessions(reader)).verify()
+        name, deadline = reader.server.name, monotonic() + SEARCH_SECONDS
         try:
-            if await _has_a_session(client, deadline):
-                return [Finding("ok", f"{name}: MonkeyCode's login sessions are here")]
+            for client in await _masters(reader):
+                if await _has_a_session(client, sessions, deadline):
+                    return [Finding("ok", f"{name}: MonkeyCode's login sessions are here")]
             fact = f"{name}: no login sessions in this database"
         except (Refusal, TimeoutError):
             fact = f"{name}: could not search all keys for login sessions"
-        if other := await _database_with_sessions(client, deadline):
+        if isinstance(reader, RedisClient) and (
+            other := await _database_with_sessions(reader, deadline)
+        ):
             return [Finding("failed", f"{fact}, but database {other} has some", remedy)]
     return [Finding("warning", fact, f"{remedy} Or has nobody logged in yet?")]
 
 
+async def _masters(reader: RedisClient | ClusterReader) -> list[RedisClient]:
+    if isinstance(reader, RedisClient):
+        return [reader]
+    return [reader.cluster.client(node) for node in (await reader.cluster.slot_map()).masters]
+
+
 async def _database_with_sessions(client: RedisClient, deadline: float) -> str | None:
-    for field in await _info(client):
+    for field in await client.info():
         if (number := field.removeprefix("db")).isdigit():
             try:
                 await client.call("SELECT", number)
-                if await _has_a_session(client, deadline):
+                if await _has_a_session(client, RedisSessions(client), deadline):
                     return number
             except (StoreUnavailable, Refusal, TimeoutError):
                 break
     return None
 
 
-async def _has_a_session(client: RedisClient, deadline: float) -> bool:
+async def _has_a_session(client: RedisClient, sessions: RedisSessions, deadline: float) -> bool:
     """Whether some cookie in this database would log a user in.
 
     Raises `Refusal` if SCAN is not allowed, and `TimeoutError` if the keys are too many.
@@ -216,7 +217,7 @@ async def _has_a_session(client: RedisClient, deadline: float) -> bool:
             raise reply
         cursor, found = reply
         cookies = [key.decode("latin-1").removeprefix(LOOKUP_PREFIX) for key in found]
-        if cookies and any((await RedisSessions(client).users(cookies)).values()):
+        if cookies and any((await sessions.users(cookies)).values()):
             return True
         if cursor == b"0":
             return False

@@ -3,7 +3,9 @@
 `production` opens PostgreSQL and Redis; `local` opens SQLite and memory, for `bridge dev`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from zlib import crc32
 
 from bridge.store.bus import Bus
 from bridge.store.leases import Leases
@@ -12,10 +14,21 @@ from bridge.store.sessions import Sessions
 from bridge.store.usage import Usage
 
 
-@dataclass(frozen=True)
-class Stores:
-    registry: Registry
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """All that a fixed share of the users keeps in Redis. It can fail while the others work."""
+
     leases: Leases
     bus: Bus
     usage: Usage
+
+
+@dataclass(frozen=True)
+class Stores:
+    registry: Registry
+    partitions: Sequence[Partition]
     sessions: Sessions
+
+    def partition_of(self, user: str) -> Partition:
+        """Every instance, of every release, must choose the same one."""
+        return self.partitions[crc32(user.encode()) % len(self.partitions)]

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, closing
+from functools import partial
 from typing import Literal, TypeVar
 
 import tenacity
@@ -12,44 +13,55 @@ from bridge.store import Stores
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable
 from bridge.store.postgres import database as postgres
 from bridge.store.postgres.registry import PostgresRegistry
-from bridge.store.redis.bus import RedisBus
 from bridge.store.redis.client import RedisClient
-from bridge.store.redis.continuity import Continuity
+from bridge.store.redis.cluster import Cluster, ClusterReader
 from bridge.store.redis.keys import Keys
-from bridge.store.redis.leases import RedisLeases
+from bridge.store.redis.partitions import open_partition, partition_clients
 from bridge.store.redis.server import RedisServer
 from bridge.store.redis.sessions import RedisSessions
-from bridge.store.redis.usage import RedisUsage
 
 T = TypeVar("T")
 
 
-def redis_client(settings: Settings, store: Literal["redis", "sessions"]) -> RedisClient:
+def redis_server(settings: Settings, store: Literal["redis", "sessions"]) -> RedisServer:
     """The login sessions are in our own Redis, unless a setting names another."""
     url = "session_redis_url" if store == "sessions" and settings.session_redis_url else "redis_url"
-    return RedisClient(RedisServer(getattr(settings, url), variable(url), store))
+    return RedisServer(getattr(settings, url), variable(url), store)
+
+
+def session_reader(server: RedisServer) -> RedisClient | ClusterReader:
+    return ClusterReader(Cluster(server)) if server.cluster_seeds else RedisClient(server)
 
 
 @asynccontextmanager
 async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
-    own, theirs = redis_client(settings, "redis"), redis_client(settings, "sessions")
-    keys, sessions = Keys(settings.redis_prefix), RedisSessions(theirs)
-    continuity = Continuity(own, keys)
-    with closing(own), closing(theirs):
+    own, theirs = redis_server(settings, "redis"), redis_server(settings, "sessions")
+    with (
+        partition_clients(own, settings.redis_prefix) as clients,
+        closing(session_reader(theirs)) as reader,
+    ):
         await migrate(settings)
-        # Any GET shows that Redis answers. PING would need one more right in its ACL.
-        await _retry_until_up(own.call, "GET", keys.canary(""))
+        await _retry_until_up(partial(_reach_any, clients))
+        sessions = RedisSessions(reader)
         await _retry_until_up(sessions.verify)
         database = await _retry_until_up(postgres.Database.open, settings.database_url)
-        own.server.logs_failures = theirs.server.logs_failures = True
+        own.state.logs_failures = theirs.state.logs_failures = True
+        partitions = [open_partition(clients[keys], keys, settings.lease_ttl) for keys in clients]
         async with aclosing(database):
-            yield Stores(
-                PostgresRegistry(database),
-                RedisLeases(own, keys, settings.lease_ttl, continuity),
-                RedisBus(own, keys, continuity),
-                RedisUsage(own, keys),
-                sessions,
-            )
+            yield Stores(PostgresRegistry(database), partitions, sessions)
+
+
+async def _reach_any(clients: dict[Keys, RedisClient]) -> None:
+    """One partition is enough to start, since the others' users are refused by themselves."""
+    for number, (keys, client) in enumerate(clients.items(), 1):
+        try:
+            # Any GET shows that Redis answers. PING would need one more right in its ACL.
+            await client.call("GET", keys.canary(""))
+            await client.require_matching_mode()
+            return
+        except StoreUnavailable as failure:
+            if number == len(clients) or isinstance(failure, StoreMisconfigured):
+                raise
 
 
 async def migrate(settings: Settings) -> list[int]:

@@ -16,25 +16,21 @@ BATCH = 500
 PAUSE_SECONDS = 0.25
 
 
-class WriteBehind:
-    def __init__(self, registry: Registry, leases: Leases, lease_ttl: float) -> None:
-        self._registry, self._leases, self._lease_ttl = registry, leases, lease_ttl
+class ReleaseWriter:
+    def __init__(self, leases: Leases, lease_ttl: float) -> None:
+        self._leases, self._lease_ttl = leases, lease_ttl
         self._releases: deque[tuple[tuple[str, str, int], float]] = deque()  # Each with its time.
         self._has_releases = asyncio.Event()
-        self._last_seen: dict[tuple[str, str], int] = {}
 
     @property
     def is_done(self) -> bool:
-        return not self._releases and not self._last_seen
+        return not self._releases
 
     def release(self, user: str, machine: str, generation: int) -> None:
         self._releases.append(((user, machine, generation), monotonic()))
         self._has_releases.set()
 
-    def mark_seen(self, user: str, machine: str, at: int) -> None:
-        self._last_seen[user, machine] = max(at, self._last_seen.get((user, machine), 0))
-
-    async def write_releases(self) -> None:
+    async def run(self) -> None:
         releases = self._releases
         while await self._has_releases.wait():
             while batch := [lease for lease, _ in islice(releases, BATCH)]:
@@ -49,7 +45,20 @@ class WriteBehind:
                     releases.popleft()
             self._has_releases.clear()
 
-    async def write_last_seen(self) -> None:
+
+class LastSeenWriter:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._last_seen: dict[tuple[str, str], int] = {}
+
+    @property
+    def is_done(self) -> bool:
+        return not self._last_seen
+
+    def mark_seen(self, user: str, machine: str, at: int) -> None:
+        self._last_seen[user, machine] = max(at, self._last_seen.get((user, machine), 0))
+
+    async def run(self) -> None:
         updates = self._last_seen
         while True:
             await asyncio.sleep(PAUSE_SECONDS)

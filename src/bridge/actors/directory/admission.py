@@ -65,6 +65,6 @@ def end_fence(state: UserState, connection: Connection, has_passed: bool) -> Non
 def dismiss(state: UserState, connection: Connection) -> None:
     if member := state.members.pop(connection, None):
         state.has_changed = True
-        write_behind = state.services.write_behind
-        write_behind.release(state.user, member.machine, member.generation)
-        write_behind.mark_seen(state.user, member.machine, state.services.registry.now())
+        services = state.services
+        services.releases.release(state.user, member.machine, member.generation)
+        services.last_seen.mark_seen(state.user, member.machine, services.registry.now())

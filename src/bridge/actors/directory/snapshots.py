@@ -38,7 +38,7 @@ def _store_times_of_leaving(state: UserState) -> None:
         endpoint = endpoints.get(machine)
         if endpoint and not lease.instance and lease.seen_at > endpoint.last_seen_at:
             left_at[machine] = lease.seen_at
-            state.services.write_behind.mark_seen(state.user, machine, lease.seen_at)
+            state.services.last_seen.mark_seen(state.user, machine, lease.seen_at)
     state.roster = rules.with_last_seen(state.roster, left_at)
 
 

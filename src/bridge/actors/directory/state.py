@@ -14,7 +14,7 @@ from bridge.store.audited import AuditedWriter
 from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Leases, Presence
 from bridge.store.registry import Endpoint, Registry, Roster
-from bridge.store.write_behind import WriteBehind
+from bridge.store.write_behind import LastSeenWriter, ReleaseWriter
 
 SAVE_ATTEMPTS = 20
 
@@ -30,7 +30,8 @@ class DirectoryServices(NamedTuple):
     registry: Registry
     writer: AuditedWriter
     leases: Leases
-    write_behind: WriteBehind
+    releases: ReleaseWriter
+    last_seen: LastSeenWriter
     limiter: RateLimiter
 
 

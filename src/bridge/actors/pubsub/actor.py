@@ -1,9 +1,9 @@
-"""One actor for each instance.
+"""One actor for each partition of an instance.
 
 It owns the subscription, and the links to and from other instances. It accepts `ToPubSub` messages
 and all that arrives on the subscription. Each user's parcels are published in order and only once,
 and arrivals go to the router in order. It outlasts any outage of Redis.
-A crash loses the links, so all connections close with 1013 and a new actor takes a new name.
+A crash loses the links, so its users' connections close with 1013 and it takes a new name.
 """
 
 import asyncio
@@ -254,14 +254,14 @@ class PubSubActor(Actor[Message]):
     def _on_probe(self, sent_at: float, now: float) -> None:
         if not self._subscribed_at or sent_at < self._probed_at:
             return
-        if sent_at - self._probed_at > LONGEST_ABSENCE and self._status.was_ready.is_set():
+        if sent_at - self._probed_at > LONGEST_ABSENCE and self._status.was_ready:
             self.stop()  # The others have forgotten what they had sent to our connections.
             return
         metrics.probe_latency.observe(now - sent_at)
         if not self._status.trusted_until:
             log.info("subscription.ready", instance=self._instance)
             self._last_failure = ""
-            self._status.was_ready.set()
+            self._status.was_ready = True
         self._probed_at, self._status.trusted_until = sent_at, sent_at + subscription.TRUST_SECONDS
         self._router.tell(messages.Trusted(self._status.trusted_until))
 
@@ -281,7 +281,7 @@ class PubSubActor(Actor[Message]):
             else:
                 link.on_probe(probed_at, overdue_before)
                 self._due[instance] = link
-        metrics.silent_links.value = sum(link.is_silent for link in self._links.values())
+        metrics.silent_links.set(self, sum(link.is_silent for link in self._links.values()))
 
     def _suspend(self, reason: str) -> None:
         if self._status.trusted_until:
@@ -298,6 +298,8 @@ class PubSubActor(Actor[Message]):
     def on_stop(self, unhandled: list[Message]) -> None:
         self._status.trusted_until = 0.0
         self._subscribed_at = None
+        metrics.silent_links.set(self, None)
+        metrics.credit_budget.set(self._inbound, None)
         parcels = [message.parcel for message in unhandled if type(message) is Forward]
         parcels += [parcel for link in self._links.values() for parcel in link.waiting()]
         for parcel in parcels:

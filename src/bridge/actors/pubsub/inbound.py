@@ -146,7 +146,7 @@ class InboundLinks:
     def on_probe(self, sent_at: float, latency: float) -> None:
         factor = min(1.5, TIMELY_PROBE_SECONDS / max(latency, 1e-6))
         self._budget = max(GRANT_BYTES, min(MOST_BUDGET, int(self._budget * factor)))
-        metrics.credit_budget.value = self._budget
+        metrics.credit_budget.set(self, self._budget)
         for origin, link in list(self._links.items()):
             quiet = sent_at - link.heard_at
             if quiet > GRANT_SECONDS:

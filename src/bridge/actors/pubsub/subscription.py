@@ -34,7 +34,7 @@ class SubscriptionStatus:
 
     def __init__(self) -> None:
         self.trusted_until = 0.0
-        self.was_ready = asyncio.Event()
+        self.was_ready = False
 
 
 async def stay_subscribed(

@@ -1,9 +1,9 @@
-"""One actor for each instance.
+"""One actor for each partition of an instance.
 
 It owns a route table for each user who is connected here. It accepts `ToRouter` messages, and
 applies lease changes in the order of the subscription, so that a route is known before the first
 message that needs it. It calls no store.
-A crash closes all of this instance's connections with 1013, and a new router takes over.
+A crash closes its users' connections with 1013, and a new router takes over.
 """
 
 from enum import Enum, auto
@@ -185,7 +185,7 @@ class RouterActor(Actor[Message]):
                 self._tables.update(parcel.user, table, now)
 
     def on_stop(self, unhandled: list[Message]) -> None:
-        metrics.suspended_users.value = 0
+        metrics.suspended_users.set(self._tables, None)
         for message in unhandled:
             if isinstance(message, Parcel | Undeliverable):
                 parcel = message if isinstance(message, Parcel) else message.parcel

@@ -1,4 +1,4 @@
-"""The route tables of all users on this instance, and their way through an outage.
+"""The route tables of a partition's users on this instance, and their way through an outage.
 
 When the subscription is interrupted, every table is suspended. The recovery tasks then take the
 suspended users in batches, and each table resumes when its leases have been read again. Past the
@@ -131,7 +131,8 @@ class RouteTables:
                         has_changed = True
             if has_changed or (suspension and suspension.outdated):
                 self.update(user, table, now)
-        metrics.suspended_users.value = sum(bool(t.suspension) for t in self.recovering.values())
+        suspended = sum(bool(table.suspension) for table in self.recovering.values())
+        metrics.suspended_users.set(self, suspended)
 
     def _describe(self, user: str) -> ConnectedUser:
         table = self.by_user[user]

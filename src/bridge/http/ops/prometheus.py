@@ -132,6 +132,9 @@ def _instance(supervisor: Supervisor, tls: Certificate | None) -> Iterator[Metri
         settings.instance_read_bytes,
     )
     yield _gauge("subscription_up", "1 while probes return through Redis.", is_up)
+    yield _gauge(
+        "partitions_down", "Partitions whose probes do not return.", supervisor.partitions_down
+    )
     yield _gauge("draining", "1 from the start of a drain until shutdown.", supervisor.is_draining)
     yield _gauge("stopping", "1 while the instance shuts down.", supervisor.is_stopping)
     yield _gauge(

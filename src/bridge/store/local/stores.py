@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from bridge.store import Stores
+from bridge.store import Partition, Stores
 from bridge.store.errors import StoreMisconfigured
 from bridge.store.local.bus import MemoryBus
 from bridge.store.local.database import LocalDatabase
@@ -32,5 +32,6 @@ def open_stores(folder: Path) -> Iterator[tuple[Stores, str]]:
         except (OSError, sqlite3.Error) as error:
             raise StoreMisconfigured(f"--data-dir cannot be used: {error}") from None
         bus, sessions = MemoryBus(), SqliteSessions(database)
-        stores = Stores(SqliteRegistry(database), MemoryLeases(bus), bus, MemoryUsage(), sessions)
+        partition = Partition(MemoryLeases(bus), bus, MemoryUsage())
+        stores = Stores(SqliteRegistry(database), [partition], sessions)
         yield stores, sessions.developer_cookie()

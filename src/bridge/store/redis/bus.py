@@ -11,6 +11,7 @@ from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Presence
 from bridge.store.redis.client import TIMEOUT, RedisClient, Refusal
 from bridge.store.redis.continuity import Continuity
+from bridge.store.redis.errors import ClusterDown
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import decode_presence
 from bridge.store.redis.server import DRIVER_ERRORS
@@ -26,9 +27,11 @@ class RedisSubscription:
 
     async def receive(self) -> bytes | Presence:
         try:
-            data: bytes = (await self._connection.read_response())[2]
+            *_, data = await self._connection.read_response()
         except DRIVER_ERRORS as error:
             raise self._client.server.explain(error) from None
+        if not isinstance(data, bytes):  # It is the count in a `sunsubscribe`.
+            raise StoreUnavailable(f"{self._client.server.name}: a slot has moved")
         if data.startswith(b"{"):
             with suppress(ValueError, RecursionError):
                 return decode_presence(data)
@@ -39,10 +42,20 @@ class RedisSubscription:
         if self._client.breaks != self._client_breaks:
             # The new connection may lead to another server.
             raise StoreUnavailable(f"{server.name}: the connection for commands broke")
-        await self._continuity.write_canary()
+        await self._write_canary()
         if self._continuity.is_in_doubt:
             raise StoreUnavailable(f"{server.name}: lost its data")
         await server.require_master(self._connection)
+
+    async def _write_canary(self) -> None:
+        """Another master's failover stops the whole cluster briefly, but not its Pub/Sub.
+
+        Waiting for it to end is safe, since trust runs out by itself while no probe is sent.
+        """
+        while True:
+            with suppress(ClusterDown):
+                return await self._continuity.write_canary()
+            await asyncio.sleep(0.05)
 
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)
@@ -59,8 +72,8 @@ class RedisBus:
         try:
             async with asyncio.timeout(TIMEOUT):
                 self._continuity.note_server(instance, await _identity(connection))
-                channel = self._keys.channel(instance)
-                await connection.send_command("SUBSCRIBE", channel, check_health=False)
+                command = self._keys.subscribe_command, self._keys.channel(instance)
+                await connection.send_command(*command, check_health=False)
                 await connection.read_response()
             await self._continuity.write_canary()
         except BaseException as error:
@@ -71,8 +84,8 @@ class RedisBus:
         return RedisSubscription(self._client, connection, self._continuity)
 
     def publish(self, batches: Mapping[str, bytes]) -> asyncio.Future[list[object]]:
-        channel = self._keys.channel
-        commands = [("PUBLISH", channel(to), data) for to, data in batches.items()]
+        publish, channel = self._keys.publish_command, self._keys.channel
+        commands = [(publish, channel(to), data) for to, data in batches.items()]
         return self._client.pipeline(commands)
 
 

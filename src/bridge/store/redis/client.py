@@ -17,7 +17,8 @@ from hiredis import pack_command
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError, ResponseError
 
-from bridge.store.errors import StoreUnavailable
+from bridge.store.errors import StoreMisconfigured, StoreUnavailable
+from bridge.store.redis.errors import IS_A_CLUSTER
 from bridge.store.redis.server import RedisServer
 
 TIMEOUT = 1.5
@@ -44,6 +45,10 @@ class RedisClient:
         self._waiting: deque[tuple[asyncio.Future[list[Any]], int, float]] = deque()
         self._session: asyncio.Task[None] | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
     def pipeline(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
         """Queue commands now. A command that Redis refuses has a `Refusal` as its reply."""
         replies = self._loop.create_future()
@@ -55,7 +60,7 @@ class RedisClient:
         return replies
 
     async def call(self, *command: str | bytes | int | float) -> Any:
-        return self.accepted(await self.pipeline([command]))[0]
+        return self.server.accepted(await self.pipeline([command]))[0]
 
     async def evaluate(self, script: Script, calls: Sequence[Command]) -> list[Any]:
         """Run a script once for each key and its arguments."""
@@ -64,23 +69,27 @@ class RedisClient:
         if not_run := [n for n, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
             again = [("EVALSHA", script.sha, 1, *calls[n]) for n in not_run]
             loaded, *late = await self.pipeline([("SCRIPT", "LOAD", script.source), *again])
-            self.accepted([loaded])
+            self.server.accepted([loaded])
             for n, reply in zip(not_run, late, strict=True):
                 replies[n] = reply
-        return self.accepted(replies)
+        return self.server.accepted(replies)
+
+    async def info(self) -> dict[str, str]:
+        """The fields of INFO, or none if it is refused. Most hosted servers refuse CONFIG GET."""
+        (reply,) = await self.pipeline([("INFO",)])
+        lines = [] if isinstance(reply, Refusal) else reply.decode(errors="replace").splitlines()
+        return dict(line.split(":", 1) for line in lines if ":" in line)
+
+    async def require_matching_mode(self) -> None:
+        """A cluster's node redirects only some keys, so a plain URL might work at first."""
+        if not self.server.cluster_seeds and (await self.info()).get("cluster_enabled") == "1":
+            raise StoreMisconfigured(f"{self.server.name}: {IS_A_CLUSTER}")
 
     def close(self) -> None:
         """Drop the connection and fail the waiting calls."""
         if self._session:
             self._session.cancel()
         self._fail(StoreUnavailable(f"{self.server.name}: the connection was closed"))
-
-    def accepted(self, replies: list[Any]) -> list[Any]:
-        """The replies, unless one is a refusal."""
-        for reply in replies:
-            if isinstance(reply, Refusal):
-                raise self.server.describe(reply)
-        return replies
 
     def _fail(self, failure: StoreUnavailable) -> None:
         self._session = None
@@ -129,7 +138,7 @@ class RedisClient:
                 # Reported here, because not every caller turns a refusal into an exception.
                 if not isinstance(refusal, NoScriptError):
                     self.server.explain(refusal)
-            self.server.has_answered = True
+            self.server.state.has_answered = True
             if self.breaks != breaks:
                 raise ConnectionResetError
             waiter, expected, queued_at = self._waiting[0]

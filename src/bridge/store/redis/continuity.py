@@ -35,7 +35,7 @@ class Continuity:
 
     async def write_canary(self) -> None:
         commands = ("INCR", self._canary), ("EXPIRE", self._canary, CANARY_SECONDS)
-        count, _ = self._client.accepted(await self._client.pipeline(commands))
+        count, _ = self._client.server.accepted(await self._client.pipeline(commands))
         if count <= self._count:
             self._note_loss()
         self._count = count

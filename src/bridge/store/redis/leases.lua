@@ -1,8 +1,8 @@
 -- Every change to one user's leases. The contract is in leases.py.
--- KEYS: the user's document. ARGV: the prefixes of channels and of canaries; the TTL, the fence
--- and a canary's life, in ms; the user; the operation, and its arguments.
-local key, channels, canaries, user = KEYS[1], ARGV[1], ARGV[2], ARGV[6]
-local ttl, fence, canary_life = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+-- KEYS: the user's document. ARGV: the command that publishes; the prefixes of channels and of
+-- canaries; the TTL, the fence and a canary's life, in ms; the user; the operation; its arguments.
+local key, publish, channels, canaries, user = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[7]
+local ttl, fence, canary_life = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -139,7 +139,7 @@ for instance, ends_at in pairs(state.fences) do
   if ends_at <= now then state.fences[instance] = nil end
 end
 
-local reply = operations[ARGV[7]](unpack(ARGV, 8))
+local reply = operations[ARGV[8]](unpack(ARGV, 9))
 
 if is_news or is_renewed then redis.call('SET', key, cjson.encode(state), 'PX', ttl) end
 if not is_news then audience = {} end
@@ -148,6 +148,6 @@ if next(audience) then
   local notice = cjson.encode({
     user = user, revision = state.revision, leases = leases, expires_in_ms = first_expiry(),
   })
-  for instance in pairs(audience) do redis.call('PUBLISH', channels .. instance, notice) end
+  for instance in pairs(audience) do redis.call(publish, channels .. instance, notice) end
 end
 return reply

@@ -33,7 +33,7 @@ class RedisLeases:
     def __init__(self, client: RedisClient, keys: Keys, ttl: float, continuity: Continuity) -> None:
         self._client, self._keys, self._continuity = client, keys, continuity
         times = (round(seconds * 1000) for seconds in (ttl, FENCE_SECONDS, CANARY_SECONDS))
-        self._constants = (keys.channel(""), keys.canary(""), *times)
+        self._constants = (keys.publish_command, keys.channel(""), keys.canary(""), *times)
 
     async def claim(
         self, user: str, machine: str, generation: int, instance: str, previous: int
@@ -66,7 +66,7 @@ class RedisLeases:
 
     async def read(self, user: str) -> Presence:
         replies = await self._client.pipeline([("GET", self._keys.leases(user)), ("TIME",)])
-        document, (seconds, microseconds) = self._client.accepted(replies)
+        document, (seconds, microseconds) = self._client.server.accepted(replies)
         stored, now = (
             _decode_stored(document or b"{}"),
             int(seconds) * 1000 + int(microseconds) // 1000,

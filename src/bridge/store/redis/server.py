@@ -1,10 +1,11 @@
-"""Connecting to the server of a Redis URL: plain or TLS, direct or through Sentinel."""
+"""Connecting to a server of a Redis URL, alone, under Sentinel or in a cluster."""
 
 import asyncio
+import copy
 import re
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from redis import exceptions
@@ -20,7 +21,10 @@ from bridge.store.urls import StoreUrl, read_url
 
 DRIVER_ERRORS = (exceptions.RedisError, OSError)
 
+Address = tuple[str, int]
+
 _CONNECT_TIMEOUT = 1.5
+_REDIS_PORT = 6379
 _SENTINEL_TIMEOUT = 0.4
 _SENTINEL_PORT = 26379
 # These override the URL, because we keep the deadlines ourselves and must send nothing twice.
@@ -46,6 +50,11 @@ def _with_tls_advice(failure: StoreUnavailable, uses_tls: bool) -> StoreUnavaila
     return failure
 
 
+def _addresses(url: StoreUrl, default_port: int) -> list[Address]:
+    parts = [urlsplit(f"//{host}") for host in url.hosts]
+    return [(each.hostname or "localhost", each.port or default_port) for each in parts]
+
+
 class _Sentinels:
     """Asks for a service's master. redis-py's own class hides why each sentinel failed."""
 
@@ -62,13 +71,10 @@ class _Sentinels:
             **{name: value for name, value in options.items() if name.startswith("ssl_")},
         }
         self._clients: list[tuple[str, Any]] = []
-        for number, address in enumerate((urlsplit(f"//{host}") for host in url.hosts), 1):
-            client = Redis(
-                host=address.hostname or "", port=address.port or _SENTINEL_PORT, **shared
-            )
-            self._clients.append((f"sentinel {number}", client))
+        for number, (host, port) in enumerate(_addresses(url, _SENTINEL_PORT), 1):
+            self._clients.append((f"sentinel {number}", Redis(host=host, port=port, **shared)))
 
-    async def master(self) -> tuple[str, int]:
+    async def master(self) -> Address:
         """Raises `StoreUnavailable`."""
         failures: list[StoreUnavailable] = []
         for name, client in list(self._clients):
@@ -93,14 +99,22 @@ class _Sentinels:
         raise all_failed(self._name, failures)
 
 
+@dataclass
+class UrlState:
+    """What is shared by all servers behind one URL."""
+
+    logs_failures: bool = False  # Start-up and `bridge check` report failures themselves.
+    has_answered: bool = False
+
+
 class RedisServer:
     def __init__(self, text: str, setting: str, label: str) -> None:
         self.name = f"Redis ({setting})"
         self.latency = metrics.store_latency.of(label)
-        self.logs_failures = False  # Start-up and `bridge check` report failures themselves.
-        self.has_answered = False
+        self.state = UrlState()
+        self.cluster_seeds: list[Address] = []
         self._errors = metrics.store_errors.of(label)
-        self._sentinels: _Sentinels | None = None
+        self._locate: Callable[[], Awaitable[Address]] | None = None
         url = read_url(self.name, text)
         self._uses_tls = url.scheme.startswith("rediss")
         if failure := url.unreadable_file():
@@ -115,30 +129,42 @@ class RedisServer:
 
     def _read_options(self, url: StoreUrl) -> dict[str, Any]:
         """Sentinel's form is `redis[s]+sentinel://[user:password@]host,host/service[/db]`."""
-        scheme, _, is_sentinel = url.scheme.partition("+")
+        scheme, _, form = url.scheme.partition("+")
         service, database = "", url.path.strip("/")
-        if is_sentinel:
+        if form == "cluster":
+            self.cluster_seeds = _addresses(url, _REDIS_PORT)
+            if database not in ("", "0") or url.parameters.get("db", "0") != "0":
+                raise StoreMisconfigured(f"{self.name}: a cluster has only database 0")
+        elif form == "sentinel":
             service, _, database = database.partition("/")
             if not service:
                 raise StoreMisconfigured(
                     f"{self.name}: the URL must end with /service or /service/0"
                 )
         elif len(url.hosts) > 1:
-            raise StoreMisconfigured(f"{self.name}: only redis+sentinel:// takes several hosts")
+            raise StoreMisconfigured(
+                f"{self.name}: only redis+sentinel:// and redis+cluster:// take several hosts"
+            )
         if scheme != "unix" and database and not database.isdecimal():
             raise StoreMisconfigured(f"{self.name}: the URL's database must be a number")
         direct = replace(url, scheme=scheme, path=f"/{database}")
         options: dict[str, Any] = {**parse_url(direct.for_host(url.hosts[0]))}
-        if is_sentinel:
-            self._sentinels = _Sentinels(url, service, options)
+        if form == "sentinel":
+            self._locate = _Sentinels(url, service, options).master
         return options
+
+    def located_by(self, locate: Callable[[], Awaitable[Address]]) -> Self:
+        """A server with the same login and options, whose address is asked for each time."""
+        server = copy.copy(self)
+        server._locate = locate
+        return server
 
     async def connect(self) -> AbstractConnection:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 options = self._options
-                if self._sentinels:
-                    host, port = await self._sentinels.master()
+                if self._locate:
+                    host, port = await self._locate()
                     options = options | {"host": host, "port": port}
                 connection = self._make(**options)
                 await connection.connect()  # type: ignore[no-untyped-call]
@@ -147,21 +173,28 @@ class RedisServer:
             raise self.explain(error) from None
 
     async def require_master(self, connection: Any) -> None:
-        """A demoted master goes on answering for a while, so Sentinel must still name this one."""
-        if self._sentinels and await self._sentinels.master() != (connection.host, connection.port):
-            raise StoreUnavailable(f"{self.name}: Sentinel named a new master")
+        """A demoted master goes on answering for a while, so others must still name this one."""
+        if self._locate and await self._locate() != (connection.host, connection.port):
+            raise StoreUnavailable(f"{self.name}: another server is now the master")
 
     def describe(self, error: BaseException) -> StoreUnavailable:
         """Describe a driver's error without quoting its text, which may hold a cookie."""
         if isinstance(error, StoreUnavailable):
             return error
-        failure = redis_errors.describe(self.name, error)
-        return failure if self.has_answered else _with_tls_advice(failure, self._uses_tls)
+        failure = redis_errors.describe(self.name, error, bool(self.cluster_seeds))
+        return failure if self.state.has_answered else _with_tls_advice(failure, self._uses_tls)
+
+    def accepted(self, replies: list[Any]) -> list[Any]:
+        """The replies, unless one is a refusal."""
+        for reply in replies:
+            if isinstance(reply, exceptions.ResponseError):
+                raise self.describe(reply)
+        return replies
 
     def explain(self, error: BaseException) -> StoreUnavailable:
         """Describe an error, and count and log it."""
         failure = self.describe(error)
         self._errors.value += 1
-        if self.logs_failures:
+        if self.state.logs_failures:
             log_failure(failure)
         return failure

@@ -6,6 +6,7 @@ import msgspec
 
 from bridge.protocol.rules import SESSION_COOKIE, is_uuid
 from bridge.store.redis.client import RedisClient, Refusal
+from bridge.store.redis.cluster import ClusterReader
 
 LOOKUP_PREFIX = f"lookup:{SESSION_COOKIE}:"
 
@@ -20,13 +21,15 @@ _decode_session = msgspec.json.Decoder(_Session).decode
 
 
 class RedisSessions:
-    def __init__(self, client: RedisClient) -> None:
+    def __init__(self, client: RedisClient | ClusterReader) -> None:
         self._client = client
 
     async def verify(self) -> None:
         """Raise `StoreUnavailable` unless both commands that read a session work."""
         commands = ("GET", LOOKUP_PREFIX + _NOBODY), ("HGET", f"{SESSION_COOKIE}:{_NOBODY}", "")
-        self._client.accepted(await self._client.pipeline(commands))
+        self._client.server.accepted(await self._client.pipeline(commands))
+        if isinstance(self._client, RedisClient):
+            await self._client.require_matching_mode()
 
     async def users(self, cookies: Sequence[str]) -> dict[str, str | None]:
         users: dict[str, str | None] = {}
