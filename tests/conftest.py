@@ -7,10 +7,15 @@ from hypothesis import settings as hypothesis
 
 from tests.support import wire
 from tests.support.deployment import Certificate, Development, Production
+from tests.support.redis_cluster import RedisCluster
 from tests.support.servers import Postgres, Redis
 
 hypothesis.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--redis-cluster", action="store_true", help="share a cluster, not one Redis")
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +25,8 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
-def redis():
-    with Redis() as server:
+def redis(request):
+    with RedisCluster() if request.config.getoption("redis_cluster") else Redis() as server:
         yield server
 
 

@@ -17,7 +17,7 @@ import httpx
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from tests.chaos.history import RECOVERY, Call, Connection, History, Send
-from tests.chaos.world import ENDPOINT_LIMIT, FAULTS, World
+from tests.chaos.world import CLUSTER_FAULTS, ENDPOINT_LIMIT, FAULTS, ClusterWorld, World
 from tests.support import wire
 
 USERS = 4
@@ -174,12 +174,12 @@ class Person:
             self.history.findings.append(f"{promise}, among {[d.record for d in self.devices]}")
 
 
-async def run(seed, faults, say=lambda _: None, **settings):
+async def run(seed, faults, say=lambda _: None, kind=World, **settings):
     """Strike once with each of `faults`, in an order of the seed's, and return the history."""
     dice, history = random.Random(seed), History(ENDPOINT_LIMIT)
     strikes = [(fault, dice.randrange(3)) for fault in dice.sample(faults, len(faults))]
     machines = [wire.new_id() for _ in range(ENDPOINT_LIMIT + 1)]
-    with World(dice, history, **settings) as world:
+    with kind(dice, history, **settings) as world:
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=10) as http:
             people = [Person(world, http, dice.random(), machines) for _ in range(USERS)]
 
@@ -211,9 +211,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument("--rounds", type=int, default=10, help="times through all the faults")
+    parser.add_argument("--cluster", action="store_true", help="run on Redis Cluster")
     arguments = parser.parse_args()
+    kind, faults = (ClusterWorld, CLUSTER_FAULTS) if arguments.cluster else (World, FAULTS)
     print(f"seed {arguments.seed}")
-    history = asyncio.run(run(arguments.seed, FAULTS * arguments.rounds, print))
+    history = asyncio.run(run(arguments.seed, faults * arguments.rounds, print, kind))
     violations = history.violations()
     print(history.summary(), *violations[:50], f"{len(violations)} violations", sep="\n")
     return bool(violations)

@@ -2,13 +2,15 @@
 
 import asyncio
 from contextlib import ExitStack
-from time import monotonic
+from functools import partial
+from time import monotonic, sleep
 
 from tests.chaos.history import Fault
 from tests.support.deployment import UNLIMITED, Production
 from tests.support.outages import OUTAGES
 from tests.support.proxy import Proxy, subscribers
-from tests.support.servers import Postgres, Redis, free_port
+from tests.support.redis_cluster import RedisCluster
+from tests.support.servers import Postgres, Redis, free_port, wait_until
 
 ENDPOINT_LIMIT = 4
 SETTINGS = UNLIMITED | {
@@ -24,13 +26,14 @@ class World(ExitStack):
     def __init__(self, dice, history, **settings):
         super().__init__()
         self.dice, self.history, self._settings = dice, history, SETTINGS | settings
+        self.links = []
 
     def __enter__(self):
         with ExitStack() as stack:
             own = stack.enter_context
-            self.postgres, self.redis, sessions = own(Postgres()), own(Redis()), own(Redis())
-            self.links = [own(Proxy(self.redis.port)) for _ in range(3)]
-            self.ports = [free_port() for _ in self.links]
+            self.postgres, sessions = own(Postgres()), own(Redis())
+            self._urls = self._start_redis(own)
+            self.ports = [free_port() for _ in self._urls]
             self.deployment = Production(
                 self.postgres, self.redis, sessions=sessions, count=0, **self._settings
             )
@@ -41,9 +44,14 @@ class World(ExitStack):
             self.push(stack.pop_all())
         return self
 
+    def _start_redis(self, own):
+        """Returns each instance's URL for it."""
+        self.redis = own(Redis())
+        self.links = [own(Proxy(self.redis.port)) for _ in range(3)]
+        return [self.redis.url(link.port) for link in self.links]
+
     def _launch(self, n):
-        url = self.redis.url(self.links[n].port)
-        return self.deployment.launch(redis_url=url, port=self.ports[n])
+        return self.deployment.launch(redis_url=self._urls[n], port=self.ports[n])
 
     async def _last(self, least=0.3, most=3.0):
         await asyncio.sleep(self.dice.uniform(least, most))
@@ -53,7 +61,8 @@ class World(ExitStack):
         fault = Fault(name, n, monotonic())
         self.history.faults.append(fault)
         if name in OUTAGES:
-            async with OUTAGES[name](self.redis, self.links[n], self.instances[n]):
+            link = self.links[n] if self.links else None
+            async with OUTAGES[name](self.redis, link, self.instances[n]):
                 fault.held_from = monotonic()
                 await self._last(most=3.5)
                 fault.held_until = monotonic()
@@ -109,3 +118,40 @@ class World(ExitStack):
 
 
 FAULTS = [*OUTAGES, *(name for name in vars(World) if name[0] != "_" and name != "strike")]
+
+
+class ClusterWorld(World):
+    """On Redis Cluster. Each fault strikes a slot that some connected user is in."""
+
+    def _start_redis(self, own):
+        self.redis = own(RedisCluster())
+        return [self.redis.url()] * 3
+
+    def _busy_slot(self):
+        keys = [key for node in self.redis.masters for key in node.client.keys("*:leases")]
+        return self.redis.client.keyslot(self.dice.choice(sorted(keys)))
+
+    async def master_killed(self, _n):
+        master = self.redis.master_of(self._busy_slot())
+        await asyncio.to_thread(master.stop)
+        await asyncio.to_thread(self.redis.wait_for_failover)
+        await asyncio.to_thread(master.start)
+        await asyncio.to_thread(self.redis.wait_until_whole)
+
+    async def planned_failover(self, _n):
+        port = self.redis.master_of(self._busy_slot()).port
+        (replica,) = [n for n in self.redis.nodes if n.client.info().get("master_port") == port]
+        replica.cluster("FAILOVER")
+        await asyncio.to_thread(wait_until, lambda: replica.is_master, "the failover")
+        await asyncio.to_thread(self.redis.wait_until_whole)
+
+    async def slots_move(self, _n):
+        for _ in range(3):
+            pause = self.dice.uniform(0, 0.2)
+            await asyncio.to_thread(self.redis.move_slot, self._busy_slot(), partial(sleep, pause))
+
+
+CLUSTER_FAULTS = [
+    *("master_killed", "planned_failover", "slots_move"),
+    *("instance_killed", "instance_stalls", "no_fault"),
+]

@@ -82,3 +82,5 @@ TOTAL = [
 # These strike every instance, and not only the one behind the link.
 EVERYWHERE = {"redis_pauses", "subscribers_killed", "read_only", "out_of_memory"}
 LOSING_DATA = {"restart_empty", "flushed", "restart_older"}
+# A new master in a cluster is treated as if it had lost data.
+LOSING_DATA |= {"master_killed", "planned_failover", "slots_move"}
