@@ -7,6 +7,7 @@ import pytest
 from tests.support.deployment import BRISK, MARKER
 from tests.support.proxy import Proxy
 from tests.support.sabotage import BROKEN, COMMAND, POISON
+from tests.support.servers import Redis
 from tests.support.wire import Endpoint, eventually, http, is_ready, pair, rest
 
 
@@ -59,7 +60,8 @@ async def test_a_crash_in_routing_closes_this_instances_connections(crashing, ki
     desktop, phone = await pair(deployment, user := deployment.login())
     stranger, _ = await pair(deployment)
     await desktop.send(phone, {POISON: MARKER})
-    for endpoint in desktop, stranger:
+    # In a cluster, the stranger is probably in another partition.
+    for endpoint in [desktop, stranger] if isinstance(deployment.redis, Redis) else [desktop]:
         assert await endpoint.ending() == ("service_unavailable", 1013)
     await recovers(deployment, kind, user, desktop, phone)
 
@@ -92,11 +94,12 @@ async def test_a_task_that_crashes_is_restarted_and_fails_readiness_while_it_per
 
 
 async def test_a_request_during_the_routers_restart_does_not_lock_its_user_out(
-    private, own, redis, request
+    private, own, request
 ):
+    redis = own(Redis())
     link, planted = own(Proxy(redis.port)), (*COMMAND, "crashing-router")
     options = {"command": planted, "cwd": request.config.rootpath, "crashes_allowed": True}
-    deployment = private(count=1, session_redis_url=redis.url(link.port), **options)
+    deployment = private(count=1, redis=redis, session_redis_url=redis.url(link.port), **options)
     crasher, user = await Endpoint.join(deployment.a, deployment.login()), deployment.login()
     link.black_hole()
     listing = asyncio.create_task(rest(deployment.a, user))

@@ -39,7 +39,7 @@ class Stopwatch:
 
 async def test_one_burst_over_the_message_rate_gets_errors_and_no_close(deploy):
     deployment = deploy(**SLOW)
-    endpoint, watch = await Endpoint.join(deployment.a, deployment.login()), Stopwatch()
+    watch, endpoint = Stopwatch(), await Endpoint.join(deployment.a, deployment.login())
     passed, errors = await burst(endpoint, 300)
     assert 39 <= passed <= watch.allows(20)
     await asyncio.sleep(errors[-1]["retry_after_ms"] / 1000 + 0.1)
@@ -48,7 +48,7 @@ async def test_one_burst_over_the_message_rate_gets_errors_and_no_close(deploy):
 
 async def test_bytes_are_limited_too(deploy):
     deployment = deploy(**SLOW)
-    endpoint, watch = await Endpoint.join(deployment.a, deployment.login()), Stopwatch()
+    watch, endpoint = Stopwatch(), await Endpoint.join(deployment.a, deployment.login())
     passed, _ = await burst(endpoint, 20, size=40 * 1024)
     assert 4 <= passed <= watch.allows(2.5)
 
@@ -62,7 +62,7 @@ async def test_a_frame_larger_than_a_whole_burst_passes_alone(deploy):
 async def test_a_users_endpoints_share_a_limit_that_costs_other_users_nothing(deploy):
     deployment = deploy(**SLOW)
     user = deployment.login()
-    endpoints, watch = [await Endpoint.join(deployment.a, user) for _ in range(4)], Stopwatch()
+    watch, endpoints = Stopwatch(), [await Endpoint.join(deployment.a, user) for _ in range(4)]
     assert 59 <= sum([(await burst(each, 35))[0] for each in endpoints]) <= watch.allows(30)
     assert (await burst(await Endpoint.join(deployment.a, deployment.login()), 35))[0] == 35
 
@@ -79,7 +79,7 @@ async def test_invalid_frames_count(deploy):
 async def test_reconnecting_refills_nothing_even_on_another_instance(deploy):
     deployment = deploy(**SLOW)
     user = deployment.login()
-    endpoint, watch, passed = await Endpoint.join(deployment.a, user), Stopwatch(), 0
+    watch, endpoint, passed = Stopwatch(), await Endpoint.join(deployment.a, user), 0
     for instance in deployment.a, deployment.b, deployment.a:
         passed += (await burst(endpoint, 60))[0]
         await endpoint.socket.close()

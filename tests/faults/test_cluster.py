@@ -127,7 +127,7 @@ def test_check_passes_and_a_url_of_the_wrong_form_gets_the_right_one(private, re
         *(("redis_url", node.url(), "must be redis+cluster://") for node in redis.masters),
         ("session_redis_url", redis.nodes[0].url(), "must be redis+cluster://"),
         ("redis_url", not_a_cluster, "must begin redis://"),
-        ("redis_url", f"{redis.url()}/1", "only database 0"),
+        ("redis_url", f"{redis.url()}1", "only database 0"),
     ]:
         (line,) = run_bridge("serve", **settings | {setting: url}).stderr.splitlines()
         assert advice in line and setting.upper() in line

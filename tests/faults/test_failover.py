@@ -21,6 +21,7 @@ async def test_a_sentinel_failover_disconnects_nobody(private, own, is_planned):
     url = f"redis+sentinel://:{PASSWORD}@{hosts}/main/0?sentinel_password={PASSWORD}-s"
     deployment = private(redis=master, redis_url=url)
     traffic = await Traffic.start(deployment)
+    await eventually(lambda: replica.client.keys("lookup:*"))  # The login must outlast the master.
 
     if is_planned:
         sentinel.client.execute_command("SENTINEL", "FAILOVER", "main")

@@ -64,6 +64,7 @@ class RedisCluster(ExitStack):
             wait_until(lambda m=master, r=replica: m.id in r.cluster("NODES"), "gossip")
             replica.cluster("REPLICATE", master.id)
         self.wait_until_whole()
+        self.port = first.port
         self.client = redis.RedisCluster(
             "127.0.0.1", first.port, password=PASSWORD, decode_responses=True
         )
@@ -85,7 +86,7 @@ class RedisCluster(ExitStack):
 
     def url(self):
         hosts = ",".join(f"127.0.0.1:{node.port}" for node in self.nodes[:3])
-        return f"redis+cluster://:{PASSWORD}@{hosts}"
+        return f"redis+cluster://:{PASSWORD}@{hosts}/0"
 
     @property
     def masters(self):

@@ -121,12 +121,15 @@ class RateLimiter:
 class UserRates:
     """The buckets of one user and their endpoints. They outlast connections."""
 
-    __slots__ = ("spans_instances", "unread", "_user", "_limiter", "_buckets", "_is_queued")
+    __slots__ = (
+        *("spans_instances", "unread", "_user", "_limiter"),
+        *("_buckets", "_is_queued", "_created_at"),
+    )
 
     def __init__(self, user: str, limiter: RateLimiter) -> None:
         self.spans_instances = self._is_queued = False
         self.unread: _Delay | None = None
-        self._user, self._limiter = user, limiter
+        self._user, self._limiter, self._created_at = user, limiter, monotonic()
         self._buckets: dict[str, _Bucket] = {}
 
     def allowance(self, machine: str, debts: Mapping[str, float]) -> "Allowance":
@@ -145,7 +148,8 @@ class UserRates:
 
     def delay(self, now: float) -> float:
         """What is read now may have been sent this long ago."""
-        return self._limiter.stalled_seconds(now) + (self.unread.seconds(now) if self.unread else 0)
+        stalled = min(self._limiter.stalled_seconds(now), now - self._created_at)
+        return stalled + (self.unread.seconds(now) if self.unread else 0)
 
     def charge(self, bucket: _Bucket, amount: float, now: float, delay: float) -> None:
         cost = amount / bucket.rate

@@ -30,7 +30,6 @@ from bridge.actors.restarts import CrashHistory, keep_running
 from bridge.actors.router.outcomes import Outcomes
 from bridge.actors.runtime import Actor, Scheduler
 from bridge.logs import log
-from bridge.protocol.codes import CloseCode
 from bridge.settings import Settings
 from bridge.store import Stores
 from bridge.store.audited import AuditedWriter

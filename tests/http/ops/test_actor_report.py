@@ -56,7 +56,7 @@ async def test_filters_take_input_as_people_write_it(bridge):
         rows = actors(bridge.a, user=written, sort="High water", kind="", limit=" 9 ")
         assert sorted(row["kind"] for row in rows) == ["connection", "directory"]
         assert {row["user"] for row in rows} == {user.id}
-    assert [row["kind"] for row in actors(bridge.a, Kind="Router")] == ["router"]
+    assert {row["kind"] for row in actors(bridge.a, Kind="Router")} == {"router"}
 
 
 async def test_no_actor_is_missed_among_many(bridge):

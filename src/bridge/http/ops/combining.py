@@ -25,6 +25,7 @@ _RULES: dict[str, Callable[[list[float]], float]] = {
     "bridge_process_open_fds": max,
     "bridge_process_max_fds": min,
     "bridge_subscription_up": min,
+    "bridge_partitions_down": max,
     "bridge_credit_budget_bytes": min,
     "bridge_tls_certificate_expiry_timestamp_seconds": min,
     "bridge_build": max,

@@ -82,7 +82,8 @@ class RedisClient:
 
     async def require_matching_mode(self) -> None:
         """A cluster's node redirects only some keys, so a plain URL might work at first."""
-        if not self.server.cluster_seeds and (await self.info()).get("cluster_enabled") == "1":
+        (hello,) = await self.pipeline([("HELLO",)])  # Unlike INFO, it needs no right.
+        if not self.server.cluster_seeds and isinstance(hello, list) and b"cluster" in hello:
             raise StoreMisconfigured(f"{self.server.name}: {IS_A_CLUSTER}")
 
     def close(self) -> None:
