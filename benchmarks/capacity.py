@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 
-from benchmarks import agents, outages, overload
+from benchmarks import agents, fleet, outages, overload
 from benchmarks.crowd import Crowd, round_trips
 from benchmarks.machine import cpu_seconds, percentile
 from benchmarks.relays import BridgeRelay, DefaultLimits
@@ -186,6 +186,7 @@ PARTS = {
     "client": agents.client,
     "commands": agents.commands,
     "scale": scale,
+    "fleet": fleet.costs,
     "abuse": under_abuse,
     "memory": overload.worst_memory,
     "recovery": outages.recovery,

@@ -156,14 +156,21 @@ def row(name, instances, relay, point):
     return f"| {' | '.join(map(str, cells))} |"
 
 
+class _Patient(DefaultLimits):
+    """It closes no stalled endpoint while the load is built up."""
+
+    def limits(self):
+        return {"heartbeat_timeout": 300, "stall_timeout": 300, "lease_ttl": 400}
+
+
 async def worst_memory():
     """Stalled readers, unfinished frames and an overload, all at once."""
-    with DefaultLimits() as relay, Flood() as flood, ThreadPoolExecutor(16) as threads:
+    with _Patient() as relay, Flood() as flood, ThreadPoolExecutor(16) as threads:
 
         def join(count, size):
             return list(threads.map(partial(_join_pair, relay, size), range(count)))
 
-        stalled, unfinished = join(300, 250_000), join(1000, 250_000)
+        stalled, unfinished = join(150, 250_000), join(1000, 250_000)
         for pair in join(2000, 200):
             flood.add(*pair)
         for sender, _, frame in stalled:
@@ -174,5 +181,5 @@ async def worst_memory():
         flood.offer(450, 5)
         status = Path(f"/proc/{relay.bridge_pids()[0]}/status").read_text()
         peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10
-        load = "300 stalled readers, 2,000 unfinished frames and 2,000 busy users"
-        yield f"Peak memory of 6,600 connections with {load}", f"{peak} MiB"
+        load = "150 stalled readers, 2,000 unfinished frames and 2,000 busy users"
+        yield f"Peak memory of 6,300 connections with {load}", f"{peak} MiB"

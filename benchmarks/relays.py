@@ -12,6 +12,7 @@ from websockets.frames import Frame, Opcode
 from benchmarks.machine import on_server_core
 from tests.support import raw, wire
 from tests.support.deployment import UNLIMITED, Production, User
+from tests.support.redis_cluster import RedisCluster
 from tests.support.servers import Postgres, Redis, Server, free_port, program
 
 PEERS = Path(__file__).parent / "peers"
@@ -73,12 +74,15 @@ class BridgeRelay(Relay):
     NAME, PATH = "bridge", f"{wire.API}/connect".encode()
 
     def start(self):
-        postgres, self.redis = self.own(Postgres(durable=True)), self.own(Redis())
+        postgres, self.redis = self.own(Postgres(durable=True)), self.start_redis()
         options = {"count": self.instances, "tls": self.tls, "log_level": "info"}
         options["sessions"] = self.own(Redis())  # Logins must outlast a fault of the other.
         self.deployment = Production(postgres, self.redis, **options | self.limits())
         self.callback(self.deployment.close)
         return [instance.port for instance in self.deployment.instances]
+
+    def start_redis(self):
+        return self.own(Redis())
 
     def limits(self):
         return UNLIMITED
@@ -103,6 +107,15 @@ class BridgeRelay(Relay):
 class DefaultLimits(BridgeRelay):
     def limits(self):
         return {}
+
+
+class OnCluster(DefaultLimits):
+    """Three masters and three replicas."""
+
+    def start_redis(self):
+        cluster = self.enter_context(RedisCluster())
+        self.servers += cluster.nodes
+        return cluster
 
 
 class _Script(Server):

@@ -284,11 +284,11 @@ class Leave(Struct):
 
 
 class Detach(Struct):
-    """Connection to router: route nothing more to me. After a peer's close, answer with `Close`."""
+    """Connection to router: route nothing more to me."""
 
     user: str
     connection: "Connection"
-    after_peer_close: bool  # Or before a graceful close of ours.
+    awaits_settling: bool  # If so, answer with `Close` once my messages are settled.
 
 
 class Settle(Struct):

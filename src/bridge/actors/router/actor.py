@@ -167,7 +167,7 @@ class RouterActor(Actor[Message]):
             for generation, attach in list(table.attached.items()):
                 if attach.connection is detach.connection:
                     table.detach(generation)
-                    if detach.after_peer_close:
+                    if detach.awaits_settling:
                         peers = {
                             each.generation for each in (table.routes | table.awaited).values()
                         }
