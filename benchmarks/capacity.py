@@ -187,6 +187,7 @@ PARTS = {
     "commands": agents.commands,
     "scale": scale,
     "fleet": fleet.costs,
+    "busy Redis": fleet.busy_redis,
     "abuse": under_abuse,
     "memory": overload.worst_memory,
     "recovery": outages.recovery,

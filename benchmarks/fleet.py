@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+import subprocess
 import time
+from contextlib import ExitStack
 
 from benchmarks.crowd import Crowd
-from benchmarks.machine import cpu_seconds
+from benchmarks.machine import cpu_seconds, on_server_core
 from benchmarks.relays import DefaultLimits, OnCluster
 from tests.support import raw, wire
+from tests.support.servers import PASSWORD, Redis, program
 
 USERS, RATE, SECONDS = 600, 2000, 5
 
@@ -61,3 +64,22 @@ async def costs():
             result = f"{each}; Redis {redis / publishes * 1e6:.0f} µs for each publish"
             yield f"A message between instances, at {RATE:,} a second, on {name}", result
             await crowd.leave()
+
+
+async def busy_redis():
+    """In a large fleet Redis never idles, and nearly every publish is a read and a write."""
+    with ExitStack() as stack:
+        with on_server_core():
+            redis = stack.enter_context(Redis())
+        loop, channels, count = asyncio.get_running_loop(), 64, 200_000
+        for number in range(channels):
+            transport, _ = await loop.create_connection(asyncio.Protocol, "127.0.0.1", redis.port)
+            stack.callback(transport.close)
+            transport.write(f"AUTH {PASSWORD}\r\nSUBSCRIBE {number:012}\r\n".encode())
+        before = cpu_seconds([redis.process.pid])
+        options = f"-q -p {redis.port} -a {PASSWORD} -c {channels} -r {channels} -n {count}"
+        command = [program("redis-benchmark"), *options.split(), "PUBLISH", "__rand_int__"]
+        await asyncio.to_thread(subprocess.run, [*command, "x" * 500], capture_output=True)
+        used = cpu_seconds([redis.process.pid]) - before
+        assert redis.client.info("commandstats")["cmdstat_publish"]["calls"] == count
+        yield "A publish on a busy Redis, among 64 instances", f"{used / count * 1e6:.0f} µs"
