@@ -7,12 +7,13 @@ from contextlib import closing
 import pytest
 
 from bridge.settings import Settings
-from bridge.store.production import redis_client
+from bridge.store.production import redis_server
+from bridge.store.redis.client import RedisClient
 
 
 @pytest.mark.parametrize("loop_turns", range(6))
 async def test_a_reply_from_before_a_close_never_answers_a_later_call(redis, loop_turns):
-    with closing(redis_client(Settings(redis_url=redis.url()), "redis")) as client:
+    with closing(RedisClient(redis_server(Settings(redis_url=redis.url()), "redis"))) as client:
         await client.call("ECHO", "connected")
         earlier = client.pipeline([("ECHO", "earlier")])
         for _ in range(loop_turns):
