@@ -90,12 +90,15 @@ async def test_endpoints_that_together_exceed_the_users_limit_are_never_closed(s
     agents = [await join(deployment.a, user, f"agent-{n}") for n in range(3)]
     deadline = time.monotonic() + 6  # Longer than the bridge puts up with refusals.
 
+    refusals = []
+
     async def flood(agent):
+        agent.on_refused(refusals.append)
         while time.monotonic() < deadline:
             await agent.send(agent.machine_id, "note")
 
     await asyncio.gather(*map(flood, agents))
-    assert any(agent.discarded["refused_by_bridge"] for agent in agents)
+    assert refusals
     assert [(agent.state, agent.connections) for agent in agents] == [("online", 1)] * 3
 
 

@@ -9,6 +9,7 @@ from bridge.client.errors import (
     OutcomeUnknown,
     RemoteError,
     Stopped,
+    StreamBroken,
     UnknownTarget,
     Unreachable,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "RemoteError",
     "State",
     "Stopped",
+    "StreamBroken",
     "UnknownTarget",
     "Unreachable",
     "find_endpoint",

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import random
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,7 +16,7 @@ from bridge.client._internal.access import Access
 from bridge.client._internal.codec import FAILURE_KEY, encode_hello, raise_if_failure
 from bridge.client._internal.connection import Connection
 from bridge.client._internal.exchange import Exchange
-from bridge.client._internal.handlers import H
+from bridge.client._internal.handlers import H, S
 from bridge.client._internal.log import log, log_failure
 from bridge.client._internal.wake import WakeWatch
 from bridge.client._internal.websocket import open_websocket
@@ -59,6 +59,10 @@ class Backoff:
         return random.uniform(least, 2 * least)
 
 
+def _is_unauthorized(reason: Stopped | Unreachable | None) -> bool:
+    return isinstance(reason, Stopped) and reason.code == ErrorCode.UNAUTHORIZED
+
+
 class Agent:
     """One endpoint, connected for as long as its `async with` block lasts.
 
@@ -74,6 +78,7 @@ class Agent:
         cookie: str | None = None,
         ca_file: str | Path | None = None,
         device_name: str | None = None,
+        client_version: str | None = None,
         machine_id: str | None = None,
         timeout: float = 30.0,
         timeouts: Mapping[str, float] | None = None,
@@ -88,7 +93,7 @@ class Agent:
         self.limits: Limits | None = None
         self.connections = 0  # How many times the agent has come online.
 
-        self._hello = encode_hello(self.machine_id, system_profile(device_name))
+        self._hello = encode_hello(self.machine_id, system_profile(device_name, client_version))
         self._timeout, self._timeouts = timeout, dict(timeouts or {})
         self._backoff, self._fail_fast = backoff or Backoff(), fail_fast
         self._exchange = Exchange()
@@ -124,11 +129,8 @@ class Agent:
         message_id: str | None = None,
     ) -> bytes:
         """Like `request`, but return the payload's JSON as the target wrote it."""
-        machine_id = self._resolve(target)
-        seconds = self._timeouts.get(method, self._timeout) if timeout is None else timeout
-        if not seconds > 0:
-            raise ValueError("a timeout must be above zero")
-        raw = await self._exchange.request(machine_id, method, payload, message_id, seconds)
+        machine_id, seconds = self._resolve(target), self._seconds(method, timeout)
+        raw = await self._exchange.sender.request(machine_id, method, payload, message_id, seconds)
         if FAILURE_KEY.encode() in raw:  # Any other payload is returned without being decoded.
             raise_if_failure(read_payload(raw))
         return raw
@@ -141,13 +143,39 @@ class Agent:
         *,
         message_id: str | None = None,
     ) -> str:
-        """Write an event and return its id, or raise `NotDelivered`. Nothing confirms delivery."""
+        """Write an event and return its id, or raise `NotDelivered`. Nothing confirms delivery.
+
+        Without `on_refused`, it also raises if an earlier event to this target was refused.
+        """
         return await self._exchange.send(self._resolve(target), method, payload, message_id)
+
+    def stream(
+        self, target: Target, method: str, payload: Sendable = None, *, timeout: float | None = None
+    ) -> AsyncGenerator[Payload, None]:
+        """Iterate over the items that the target yields. `timeout` is for opening the stream.
+
+        Raises `NotDelivered`, `RemoteError` and `StreamBroken`. Leaving the loop stops the target.
+        """
+        machine_id, seconds = self._resolve(target), self._seconds(method, timeout)
+        return self._exchange.streams.read(machine_id, method, payload, seconds, read_payload)
+
+    def stream_raw(
+        self, target: Target, method: str, payload: Sendable = None, *, timeout: float | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Like `stream`, but give each item's JSON as the target wrote it."""
+        machine_id, seconds = self._resolve(target), self._seconds(method, timeout)
+        return self._exchange.streams.read(machine_id, method, payload, seconds, bytes)
+
+    def _seconds(self, method: str, timeout: float | None) -> float:
+        seconds = self._timeouts.get(method, self._timeout) if timeout is None else timeout
+        if not seconds > 0:
+            raise ValueError("a timeout must be above zero")
+        return seconds
 
     def _resolve(self, target: Target) -> str:
         if isinstance(target, EndpointView):
             return target.machine_id
-        return target if is_uuid(target) else self.find(target).machine_id
+        return target.lower() if is_uuid(target) else self.find(target).machine_id
 
     # Receiving.
 
@@ -158,6 +186,10 @@ class Agent:
     def on_event(self, method: str) -> Callable[[H], H]:
         """Decorate the `async def` that gets this method's events. `*` matches all others."""
         return self._exchange.handlers.decorator("event", method)
+
+    def on_stream(self, method: str) -> Callable[[S], S]:
+        """Decorate the `async def` that yields this method's items. `*` matches all others."""
+        return self._exchange.handlers.decorator("stream", method)
 
     def on_refused(self, callback: OnRefused) -> OnRefused:
         """Decorate a plain function to call when the bridge refuses an event or a response."""
@@ -220,8 +252,27 @@ class Agent:
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, error_type: object, *_: object) -> None:
         await self.close()
+        if error_type is None:
+            self._exchange.unreported.raise_any()
+
+    def set_cookie(self, cookie: str) -> None:
+        """Use this login from the next connection on. Raises `Misconfigured`.
+
+        An agent that stopped with `unauthorized` connects again if its block is still running,
+        and can be entered again if it was entering that failed.
+        """
+        self._access.set_cookie(cookie)
+        if not (self.state is State.STOPPED and _is_unauthorized(self.reason)):
+            return
+        reason = Unreachable("connecting with the new login")
+        if not self._exchange.inbox.is_closed:
+            self._go_offline_to_retry(reason)
+            self._connector = asyncio.create_task(self._run())
+        elif not self.connections:
+            self._go_offline_to_retry(reason)
+            self._connector, self._exchange.inbox.is_closed = None, False
 
     async def close(self, timeout: float = CLOSE_TIMEOUT) -> bool:
         """Close as leaving the block does, and wait up to `timeout` for the bridge to confirm.
@@ -231,8 +282,7 @@ class Agent:
         if self._connector is None:
             raise RuntimeError("this Agent has not been entered")
         try:
-            await asyncio.sleep(0)  # This lets the outbox write what was queued just now.
-            await self._exchange.inbox.close()  # Handlers end first, so that they can still send.
+            await self._exchange.stop_handlers()
         finally:
             if self.state is not State.STOPPED:
                 self._close_timeout = timeout
@@ -257,8 +307,11 @@ class Agent:
     async def _connect_until_stopped(self, wake: WakeWatch) -> Stopped | Unreachable:
         failures = 0
         while True:
-            began = monotonic()
+            began, login = monotonic(), self._access.headers
             reason = await self._connect_once(wake)
+            if _is_unauthorized(reason) and login != self._access.headers:
+                self._go_offline_to_retry(Unreachable("connecting with the new login"))
+                continue
             if isinstance(reason, Stopped):
                 return reason
             is_waking = monotonic() - wake.woke_at < WAKING_SECONDS
@@ -269,7 +322,7 @@ class Agent:
             uptime = monotonic() - self._online_since if self.state is State.ONLINE else 0
             if is_waking or uptime >= self._backoff.reset_after:
                 failures = 0
-            self._go_offline(State.RECONNECTING if self.connections else State.CONNECTING, reason)
+            self._go_offline_to_retry(reason)
             delay = reason.retry_after + (0 if has_slept else self._backoff.delay(failures))
             log.warning("%s; trying again in %.1f s", reason.message, delay)
             failures += 1
@@ -294,8 +347,12 @@ class Agent:
             self.connections += 1
             self._online_since = monotonic()
             self._exchange.go_online(limits)
+        self._exchange.streams.on_directory(self.directory, snapshot.endpoints)
         self.directory = tuple(snapshot.endpoints)
         self._announce_change()
+
+    def _go_offline_to_retry(self, reason: Unreachable) -> None:
+        self._go_offline(State.RECONNECTING if self.connections else State.CONNECTING, reason)
 
     def _go_offline(self, state: State, reason: Stopped | Unreachable) -> None:
         self.state, self.reason = state, reason

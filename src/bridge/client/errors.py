@@ -47,6 +47,15 @@ class RemoteError(BridgeError):
     """The target answered with a failure. Raise this in a request handler to answer with one."""
 
 
+class StreamBroken(BridgeError):
+    """A stream was cut short. Its first `received` items arrived, and have been handed over."""
+
+    def __init__(self, code: str, message: str, received: int) -> None:
+        items = "1 item" if received == 1 else f"{received} items"
+        super().__init__(code, f"the stream broke after {items}: {message}")
+        self.received = received
+
+
 class Stopped(BridgeError):
     """The agent will not connect again."""
 

@@ -59,7 +59,7 @@ def host_name() -> str:
     return platform.node().strip() or "unnamed"
 
 
-def system_profile(device_name: str | None) -> Profile:
+def system_profile(device_name: str | None, client_version: str | None = None) -> Profile:
     system = platform.system()
     os_version = platform.version() if system == "Windows" else platform.mac_ver()[0]
     return Profile(
@@ -67,5 +67,5 @@ def system_profile(device_name: str | None) -> Profile:
         platform=_PLATFORMS.get(system, "linux"),
         os_version=(os_version or platform.release())[:MAX_PROFILE_TEXT],
         arch=platform.machine()[:MAX_PROFILE_TEXT],
-        client_version=version("monkeycode-bridge"),
+        client_version=client_version or version("monkeycode-bridge"),
     )

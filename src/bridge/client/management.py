@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 TIMEOUT = 15.0
 
+_JSON = {"Content-Type": "application/json"}
 _CODES = {
     400: "invalid_request",
     401: ErrorCode.UNAUTHORIZED,
@@ -43,14 +44,13 @@ class Management:
         import httpx
         from socksio import SOCKSError
 
-        access = Access(url, cookie, ca_file)
+        access = self._access = Access(url, cookie, ca_file)
         self._url = access.api_url
         self._network_errors = httpx.HTTPError, SOCKSError, OSError
         proxy = access.proxy()
         self._proxy_address = proxy.address if proxy else None
         proxy_tls = system_trust() if proxy and proxy.has_tls else None
         self._http = httpx.AsyncClient(
-            headers=access.headers,
             verify=access.tls or False,  # Without TLS, there is no need to load any CAs.
             proxy=httpx.Proxy(proxy.url, ssl_context=proxy_tls) if proxy else None,
             trust_env=False,
@@ -62,6 +62,10 @@ class Management:
 
     async def __aexit__(self, *_: object) -> None:
         await self._http.aclose()
+
+    def set_cookie(self, cookie: str) -> None:
+        """Use this login for the next calls. Raises `Misconfigured`."""
+        self._access.set_cookie(cookie)
 
     async def list(self) -> list[ManagedEndpoint]:
         """Return all endpoints, including revoked ones."""
@@ -90,7 +94,7 @@ class Management:
                     method,
                     self._url + path,
                     content=body and json.dumps(body),
-                    headers=body and {"Content-Type": "application/json"},
+                    headers=self._access.headers | (_JSON if body else {}),
                 )
         except self._network_errors as error:
             raise Unreachable.because_of(error, self._proxy_address) from None

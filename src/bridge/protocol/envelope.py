@@ -108,7 +108,7 @@ def stamp(frames: list[bytes], source: str, routed_at: int) -> dict[str, list[by
 def read_envelope(frame: bytes) -> Envelope:
     """Decode a UTF-8 frame, lone surrogate escapes included. Raises `Rejected`."""
     try:
-        envelope = _decode(_hide_surrogates(frame))
+        envelope = _decode(hide_surrogates(frame))
     except msgspec.ValidationError as error:
         found = _field_in_error(str(error))
         if found:
@@ -118,7 +118,7 @@ def read_envelope(frame: bytes) -> Envelope:
         raise _explain_undecodable(frame) from None
     except RecursionError:
         raise invalid("payload", "is nested too deeply; 500 levels always pass") from None
-    envelope.payload = Raw(_restore_surrogates(bytes(envelope.payload)))
+    envelope.payload = Raw(restore_surrogates(bytes(envelope.payload)))
     return envelope
 
 
@@ -126,7 +126,7 @@ def readable_id(frame: bytes) -> str | None:
     """Return the `message_id` of a frame that may be invalid in any other way."""
     try:
         try:
-            decoded = _decode_id(_hide_surrogates(frame))
+            decoded = _decode_id(hide_surrogates(frame))
         except RecursionError:
             decoded = _decode_id(_without_nested_values(frame))
     except (ValueError, RecursionError):
@@ -166,7 +166,7 @@ _PLACEHOLDERS = ((rb"\ud", b"\\/\xff"), (rb"\uD", b"\\/\xfe"))
 _malformed_escape = re.compile(rb"\\u[dD](?![0-9a-fA-F]{3})").search
 
 
-def _hide_surrogates(frame: bytes) -> bytes:
+def hide_surrogates(frame: bytes) -> bytes:
     # Once escaped backslashes are replaced, every remaining backslash begins an escape.
     if not _malformed_escape(frame.replace(b"\\\\", b"..")):
         for escape, placeholder in _PLACEHOLDERS:
@@ -174,7 +174,7 @@ def _hide_surrogates(frame: bytes) -> bytes:
     return frame
 
 
-def _restore_surrogates(text: bytes) -> bytes:
+def restore_surrogates(text: bytes) -> bytes:
     for escape, placeholder in _PLACEHOLDERS:
         text = text.replace(placeholder, escape)
     return text
@@ -186,7 +186,7 @@ _Texts = msgspec.defstruct("_Texts", [(name, Raw, Raw()) for name in _RULES if n
 def _explain_undecodable(frame: bytes) -> Rejected:
     """Tell broken JSON from a surrogate escape in one of the envelope's own strings."""
     with suppress(ValueError, RecursionError):
-        texts = msgspec.json.decode(_hide_surrogates(frame), type=_Texts)
+        texts = msgspec.json.decode(hide_surrogates(frame), type=_Texts)
         for name, text in msgspec.structs.asdict(texts).items():
             if not bytes(text).isascii():
                 return _invalid_field(name)

@@ -1,9 +1,12 @@
 """What the endpoint commands print. Text from other devices is always escaped."""
 
+import asyncio
 import json
+import os
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing, suppress
 from datetime import datetime
 
 import msgspec
@@ -28,9 +31,26 @@ def indented(raw: bytes) -> str:
 
 
 def print_json(value: object) -> None:
-    """Print one line of ASCII, which reads as the same JSON in every locale."""
-    line = one_line(msgspec.json.encode(value))
-    print(_NOT_PLAIN_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], line), flush=True)
+    print(_ascii_line(msgspec.json.encode(value)), flush=True)
+
+
+async def print_json_lines(values: AsyncGenerator[bytes, None]) -> None:
+    """Write from a thread, so that a full pipe slows the stream but keeps the connection alive."""
+    async with aclosing(values):
+        async for raw in values:
+            await asyncio.to_thread(_write_line, _ascii_line(raw))
+
+
+def _write_line(line: str) -> None:
+    # With `sys.stdout`, a blocked thread would still hold its lock while Python exits.
+    data = f"{line}\n".encode()
+    while data and sys.stdout:
+        data = data[os.write(sys.stdout.fileno(), data) :]
+
+
+def _ascii_line(raw: bytes) -> str:
+    """One line of ASCII reads as the same JSON in every locale."""
+    return _NOT_PLAIN_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], one_line(raw))
 
 
 def print_table(rows: Iterable[Sequence[str]]) -> None:

@@ -28,6 +28,7 @@ _EXIT_BY_TYPE: dict[type[BridgeError], int] = {
     client.UnknownTarget: cli.EXIT_NO_TARGET,
     client.NotDelivered: cli.EXIT_NOT_DELIVERED,
     client.OutcomeUnknown: cli.EXIT_OUTCOME_UNKNOWN,
+    client.StreamBroken: cli.EXIT_OUTCOME_UNKNOWN,
     client.RemoteError: cli.EXIT_REMOTE_ERROR,
     client.Unreachable: cli.EXIT_UNREACHABLE,
 }

@@ -32,11 +32,14 @@ class Access:
             )
         self.api_url = f"{'https' if is_secure else 'http'}://{address}{API_PATH}"
         self.socket_url = f"{'wss' if is_secure else 'ws'}://{address}{CONNECT_PATH}"
-        value = _read_cookie(_required(cookie, "BRIDGE_COOKIE"))
-        self.headers = {"Cookie": f"{SESSION_COOKIE}={value}"}
+        self.set_cookie(cookie)
         ca_file = ca_file or os.environ.get("BRIDGE_CA_FILE", "").strip()
         self.tls = _tls_context(ca_file) if is_secure else None
         self.proxy()  # This reports a bad proxy setting now, instead of at the first connection.
+
+    def set_cookie(self, cookie: str | None) -> None:
+        value = _read_cookie(_required(cookie, "BRIDGE_COOKIE"))
+        self.headers = {"Cookie": f"{SESSION_COOKIE}={value}"}
 
     def proxy(self) -> Proxy | None:
         """Choose the proxy again on each call, since a laptop's settings follow its network."""

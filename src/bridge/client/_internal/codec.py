@@ -20,6 +20,8 @@ ControlFrame = Welcome | Snapshot | ErrorFrame
 
 # The protocol has no failure response. This library's convention is a payload with this one key.
 FAILURE_KEY = "agent_error"
+# Methods with this prefix carry streams, and never reach a handler.
+STREAM_PREFIX = "agent.stream."
 # These are as long as any `source` and `routed_at` that the bridge will add to a message.
 _SOURCE, _ROUTED_AT = str(UUID(int=0)), 10**13 - 1
 

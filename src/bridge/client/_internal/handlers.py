@@ -2,32 +2,42 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
-from bridge.client._internal.codec import failure_payload
+from bridge.client._internal.codec import STREAM_PREFIX, failure_payload
 from bridge.client._internal.log import EXITS, log_failure
 from bridge.client.errors import RemoteError
 from bridge.client.messages import Message, Sendable
 from bridge.protocol.rules import is_method
 
 Handler = Callable[[Message], Awaitable[Sendable]]
+StreamHandler = Callable[[Message], AsyncGenerator[Sendable, None]]
 H = TypeVar("H", bound=Handler)
+S = TypeVar("S", bound=Callable[[Message], AsyncIterator[Sendable]])
 
 ANY_METHOD = "*"
+UNKNOWN_METHOD = "unknown_method", "there is no such method"
 
 
 class Handlers:
     def __init__(self) -> None:
-        self._handlers: dict[tuple[str, str], Handler] = {}  # By message type and method.
+        self._handlers: dict[tuple[str, str], Any] = {}  # By kind and method.
 
-    def decorator(self, kind: str, method: str) -> Callable[[H], H]:
+    def decorator(self, kind: str, method: str) -> Callable[[Any], Any]:
+        """`kind` is `event`, `request` or `stream`."""
         if not isinstance(method, str) or not (method == ANY_METHOD or is_method(method)):
             raise ValueError("name a method that matches [a-z][a-z0-9._-]{0,127}, or *")
+        if method.startswith(STREAM_PREFIX):
+            raise ValueError(f"methods that begin {STREAM_PREFIX} are reserved for streams")
 
-        def register(handler: H) -> H:
-            is_async = bool(inspect.iscoroutinefunction(handler))
-            if not is_async:  # It would block the connection for as long as it ran.
+        def register(handler: Any) -> Any:
+            if kind == "stream":
+                if not inspect.isasyncgenfunction(handler):
+                    raise TypeError(f"the handler of {method} must be an `async def` that yields")
+            elif inspect.isasyncgenfunction(handler):
+                raise TypeError(f"the handler of {method} yields, so register it with on_stream")
+            elif not inspect.iscoroutinefunction(handler):  # It would block the connection.
                 raise TypeError(f"the handler of {method} must be an `async def`")
             if (kind, method) in self._handlers:
                 raise ValueError(f"{method} has a handler already")
@@ -36,12 +46,18 @@ class Handlers:
 
         return register
 
+    def of_stream(self, method: str) -> StreamHandler | None:
+        handler: StreamHandler | None = self._find("stream", method)
+        return handler
+
+    def _find(self, kind: str, method: str) -> Any:
+        return self._handlers.get((kind, method)) or self._handlers.get((kind, ANY_METHOD))
+
     async def run(self, message: Message, is_closing: Callable[[], bool]) -> Sendable:
         """Return the payload to respond with. For an event, the result is not used."""
-        default = self._handlers.get((message.type, ANY_METHOD))
-        handler = self._handlers.get((message.type, message.method), default)
+        handler: Handler | None = self._find(message.type, message.method)
         if handler is None:
-            return failure_payload("unknown_method", "there is no such method")
+            return failure_payload(*UNKNOWN_METHOD)
         try:
             return await handler(message)
         except EXITS:
@@ -51,8 +67,14 @@ class Handlers:
             # and on Python 3.11 a failed TaskGroup leaves the count raised.
             if isinstance(error, asyncio.CancelledError) and is_closing():
                 raise
-            if isinstance(error, RemoteError) and message.type == "request":
-                return failure_payload(error.code, error.message)
-            log_failure(f"the handler of {message!r}", error)
-            # The exception's text was not written for another device, so it is not sent.
-            return failure_payload("handler_failed", "the handler failed; see the agent's log")
+            failure = failure_of(message, error)
+            return failure_payload(failure.code, failure.message)
+
+
+def failure_of(message: Message, error: BaseException) -> RemoteError:
+    """Return what to tell the peer of a handler's exception, and log one that was not meant."""
+    if isinstance(error, RemoteError) and message.type == "request":
+        return error
+    log_failure(f"the handler of {message!r}", error)
+    # The exception's text was not written for another device, so it is not sent.
+    return RemoteError("handler_failed", "the handler failed; see the agent's log")

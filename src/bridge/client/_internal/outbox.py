@@ -32,10 +32,15 @@ class Outbox:
         self._has_frames.set()
         return written
 
-    def offer(self, frame: bytes) -> None:
-        """Queue a frame that nobody waits for, unless the queue is already long."""
-        if len(self._queue) < BACKLOG_FRAMES:
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    def offer(self, frame: bytes, longest_backlog: int = BACKLOG_FRAMES) -> bool:
+        """Queue a frame that nobody waits for, or return False if the queue is already long."""
+        if has_room := self.backlog < longest_backlog:
             self.put(frame)
+        return has_room
 
     def close(self) -> None:
         """Drop the queued frames, since none may be sent on a later connection."""

@@ -1,0 +1,1 @@
+"""Streams, as docs/streams.md specifies them."""
