@@ -11,7 +11,8 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, cast
 
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger
@@ -21,12 +22,33 @@ from bridge import metrics
 # Audit records get twice the room, so that a flood of other records cannot push them out.
 BACKLOG_RECORDS = 20_000
 
-log: FilteringBoundLogger = structlog.get_logger()
-_audit_log: FilteringBoundLogger = structlog.wrap_logger(
-    None, wrapper_class=structlog.make_filtering_bound_logger(logging.NOTSET)
-)
+_redirected: ContextVar[FilteringBoundLogger] = ContextVar("redirected")
+
+
+class _Redirectable:
+    """A logger that gives way to the one set by `redirect`."""
+
+    def __init__(self, usual: FilteringBoundLogger) -> None:
+        self._usual = usual
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_redirected.get(self._usual), name)
+
+
+_UNFILTERED = structlog.make_filtering_bound_logger(logging.NOTSET)
+log = cast(FilteringBoundLogger, _Redirectable(structlog.get_logger()))
+_audit_log = _Redirectable(structlog.wrap_logger(None, wrapper_class=_UNFILTERED))
 _lock_file: int | None = None
 _process_facts: dict[str, object] = {}
+
+
+def redirect(logger: logging.Logger) -> None:
+    """Send the records of this task, and of all that it starts, to a standard logger.
+
+    Unlike `configure` this changes nothing global, so it suits a bridge inside another program.
+    """
+    render = structlog.processors.KeyValueRenderer(key_order=["event"])
+    _redirected.set(structlog.wrap_logger(logger, [render], _UNFILTERED))
 
 
 def share_output(lock_file: int, **facts: object) -> None:

@@ -11,6 +11,12 @@ from urllib.parse import urlsplit
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MOST_WORKERS = 256
 LOG_LEVELS = ("debug", "info", "warning", "error")
+# The settings that `bridge dev` and `bridge.testing` choose by themselves, or have no use for.
+PRODUCTION_ONLY = {
+    *("database_url", "redis_url", "session_redis_url", "redis_prefix"),
+    *("public_url", "host", "ops_host", "ops_port", "workers"),
+    *("tls_cert", "tls_key", "trusted_proxies", "allow_insecure_loopback"),
+}
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": KIB, "mib": MIB, "gib": GIB}
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)

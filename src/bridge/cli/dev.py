@@ -11,12 +11,7 @@ from bridge.cli.shared.server_options import (
     one_line_errors,
     read_settings,
 )
-
-_NOT_FOR_DEV = {
-    *("database_url", "redis_url", "session_redis_url", "redis_prefix"),
-    *("public_url", "host", "ops_host", "ops_port", "workers"),
-    *("tls_cert", "tls_key", "trusted_proxies", "allow_insecure_loopback"),
-}
+from bridge.settings import PRODUCTION_ONLY
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where endpoints and the cookie are kept (default: your user data folder)",
     )
     parser.add_argument("--ops-port", metavar="N", help="the operations port (default: a free one)")
-    add_settings(parser, set(ALL_SETTINGS) - _NOT_FOR_DEV)
+    add_settings(parser, set(ALL_SETTINGS) - PRODUCTION_ONLY)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from bridge.actors.supervisor import Supervisor
-from bridge.http.app import VERSION, create_app
-from bridge.http.auth import AccessControl
+from bridge.http.app import VERSION
 from bridge.http.ops.app import create_ops_app
 from bridge.http.ops.source import OwnProcess
 from bridge.http.transport.http_sockets import HttpSockets
@@ -17,6 +16,7 @@ from bridge.http.transport.listener import Listener, MayAccept
 from bridge.http.transport.parser_pool import ParserPool
 from bridge.logs import log
 from bridge.server.gc_tuning import release_memory, reuse_large_buffers, shorten_pauses
+from bridge.server.main_port import serving
 from bridge.server.ports import bind, listen, url_of
 from bridge.server.process import connections_allowed, on_signal, raise_file_limit
 from bridge.server.tls import ServedCertificate
@@ -49,34 +49,17 @@ class Server:
     async def running(
         self, stores: Stores, may_accept: MayAccept | None = None
     ) -> AsyncIterator[OwnProcess]:
-        settings = self._settings
-        self.supervisor = supervisor = Supervisor(settings, stores)
-        urls = [self.url, f"http://localhost:{self._main.getsockname()[1]}"]
-        access = AccessControl(supervisor, [settings.public_url] if settings.public_url else urls)
-        self.sockets = sockets = HttpSockets(supervisor.connections)
-        self.parsers = ParserPool(settings.instance_read_bytes)
-        shared = sockets, self.parsers, supervisor.valve
-        main = Listener(
-            create_app(supervisor, access), *shared, settings.allowed_origins, may_accept
-        )
-        try:
-            if self._tls:
-                on_signal(signal.SIGHUP, self._tls.reload_requested.set)
-                supervisor.supervise("tls_reload", self._tls.watch)
-            await supervisor.wait_until_subscribed()
-            listen(self._main, "port")
-            supervisor.supervise("main_port", partial(main.serve, self._main, self._tls))
+        self.supervisor = supervisor = Supervisor(self._settings, stores)
+        if self._tls:
+            on_signal(signal.SIGHUP, self._tls.reload_requested.set)
+            supervisor.supervise("tls_reload", self._tls.watch)
+        async with serving(supervisor, self._main, self._tls, may_accept) as listener:
+            self.sockets, self.parsers = listener.sockets, listener.parsers
             shorten_pauses()
             reuse_large_buffers()
-            supervisor.supervise("memory_release", partial(release_memory, sockets))
+            supervisor.supervise("memory_release", partial(release_memory, self.sockets))
             on_signal(signal.SIGUSR1, supervisor.start_drain)
             yield OwnProcess(supervisor, self._tls)
-        finally:
-            log.info("bridge.stopping", connections=len(supervisor.connections))
-            await supervisor.shut_down()
-            self._main.close()
-            sockets.drop_beyond(0)
-            access.summarise_failures()
 
 
 class Instance:

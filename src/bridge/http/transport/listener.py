@@ -61,6 +61,11 @@ def _response(status: int, headers: dict[str, str], body: bytes = b"") -> bytes:
     return "\r\n".join([*lines, "", ""]).encode("latin-1") + body
 
 
+class _Config(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """uvicorn would change its loggers, which in a test belong to the program under test."""
+
+
 class HttpConnection(HttpToolsProtocol):
     """One socket, from its accept until it closes or becomes a WebSocket."""
 
@@ -68,6 +73,7 @@ class HttpConnection(HttpToolsProtocol):
         self, listener: "Listener", accepted: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
         super().__init__(listener.config, listener.state, {})
+        self.access_log = False
         self._opening = self.loop.create_task(self._open(accepted, tls))
         self._listener = listener
         self._running: RequestResponseCycle | None = None
@@ -291,13 +297,11 @@ class Listener:
         origins: Collection[str] = (),
         may_accept: MayAccept | None = None,
     ) -> None:
-        self.config = uvicorn.Config(
+        self.config = _Config(
             app,
             ws="none",
             interface="asgi3",
             lifespan="off",
-            log_config=None,
-            access_log=False,
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=IDLE_SECONDS,

@@ -275,6 +275,10 @@ class WebSocket(FlowControl):
 
     # Closing.
 
+    def abort(self) -> None:
+        """End the link at once, with no close frame."""
+        self._transport.abort()
+
     def close(self, code: CloseCode) -> None:
         if self._has_closed:
             return

@@ -10,10 +10,12 @@ from bridge.store.migrations import pending_migrations
 
 
 class LocalDatabase:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        path.touch(mode=0o600)  # It holds the login cookie.
-        self._connection = sqlite3.connect(path, timeout=1)
+    def __init__(self, path: Path | None) -> None:
+        """Without a path, the database is in memory."""
+        if path:
+            path.touch(mode=0o600)  # It holds the login cookie.
+        self._path = path or ":memory:"
+        self._connection = sqlite3.connect(self._path, timeout=1)
         with self.transaction() as sql:
             sql.execute("PRAGMA journal_mode = WAL")
             (applied,) = sql.execute("PRAGMA user_version").fetchone()

@@ -15,6 +15,7 @@ from bridge.store.local.leases import MemoryLeases
 from bridge.store.local.registry import SqliteRegistry
 from bridge.store.local.sessions import SqliteSessions
 from bridge.store.local.usage import MemoryUsage
+from bridge.store.sessions import Sessions
 
 
 @contextmanager
@@ -31,7 +32,11 @@ def open_stores(folder: Path) -> Iterator[tuple[Stores, str]]:
             ) from None
         except (OSError, sqlite3.Error) as error:
             raise StoreMisconfigured(f"--data-dir cannot be used: {error}") from None
-        bus, sessions = MemoryBus(), SqliteSessions(database)
-        partition = Partition(MemoryLeases(bus), bus, MemoryUsage())
-        stores = Stores(SqliteRegistry(database), [partition], sessions)
-        yield stores, sessions.developer_cookie()
+        sessions = SqliteSessions(database)
+        yield local_stores(database, sessions), sessions.developer_cookie()
+
+
+def local_stores(database: LocalDatabase, sessions: Sessions) -> Stores:
+    bus = MemoryBus()
+    partition = Partition(MemoryLeases(bus), bus, MemoryUsage())
+    return Stores(SqliteRegistry(database), [partition], sessions)
