@@ -4,12 +4,13 @@ Each command is a module with `add_arguments(parser)` and `run(arguments) -> int
 one is imported, and it does its slow imports inside `run`, so that `--help` answers at once.
 """
 
-import argparse
 import os
 import sys
 from importlib import import_module
 
+from bridge import __version__
 from bridge.cli.shared.parser import Parser
+from bridge.installed import NEEDS_SERVER, has_server
 
 COMMANDS = {
     "dev": "run a bridge on this machine, with nothing else installed",
@@ -22,6 +23,7 @@ COMMANDS = {
     "send": "send an event to an endpoint",
     "listen": "print directory changes and incoming messages",
 }
+_SERVER_COMMANDS = "dev", "serve", "migrate", "check", "top"
 
 EXIT_FAILURE = 1
 EXIT_USAGE = 2
@@ -44,25 +46,15 @@ class CommandError(Exception):
         self.status = status
 
 
-class _PrintVersion(argparse.Action):
-    """argparse's own action needs the version in advance, and looking it up would slow `--help`."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(f"bridge {version('monkeycode-bridge')}")
-        parser.exit()
-
-
 def main() -> int:
     parser = Parser(prog="bridge", description="The relay between one MonkeyCode user's endpoints.")
-    parser.add_argument(
-        "--version", action=_PrintVersion, nargs=0, help="show the version and exit"
-    )
+    parser.add_argument("--version", action="version", version=f"bridge {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if sys.argv[1:2] == [name]:
+            if name in _SERVER_COMMANDS and not has_server():
+                parser.exit(EXIT_FAILURE, f"bridge: `bridge {name}` {NEEDS_SERVER}\n")
             module = import_module(f"bridge.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)

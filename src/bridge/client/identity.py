@@ -5,12 +5,12 @@ import platform
 import re
 import tempfile
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from uuid import uuid4
 
 import platformdirs
 
+from bridge import __version__
 from bridge.client.errors import Misconfigured
 from bridge.protocol.frames import Profile
 from bridge.protocol.rules import MAX_DEVICE_NAME, MAX_PROFILE_TEXT, is_uuid
@@ -67,5 +67,5 @@ def system_profile(device_name: str | None, client_version: str | None = None) -
         platform=_PLATFORMS.get(system, "linux"),
         os_version=(os_version or platform.release())[:MAX_PROFILE_TEXT],
         arch=platform.machine()[:MAX_PROFILE_TEXT],
-        client_version=client_version or version("monkeycode-bridge"),
+        client_version=client_version or __version__,
     )

@@ -1,12 +1,12 @@
 """The Litestar app of the main port."""
 
-from importlib.metadata import version
 from typing import Any
 
 from litestar import Request, Response, get
 from litestar.datastructures import State
 from litestar.types import ASGIApp
 
+from bridge import __version__
 from bridge.actors.supervisor import Supervisor
 from bridge.http import rest
 from bridge.http.auth import AccessControl
@@ -17,7 +17,7 @@ from bridge.http.upgrade import connect, connect_without_upgrade
 from bridge.protocol.rest import Body
 from bridge.protocol.rules import API_PATH
 
-VERSION = version("monkeycode-bridge")
+VERSION = __version__
 
 
 @get("/healthz")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import unicodedata
 import sys
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
@@ -53,14 +54,18 @@ def _ascii_line(raw: bytes) -> str:
     return _NOT_PLAIN_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], one_line(raw))
 
 
+def _width(text: str) -> int:
+    """Its width in a terminal. rich has this too, but would double the size of a client install."""
+    spacing = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in spacing)
+
+
 def print_table(rows: Iterable[Sequence[str]]) -> None:
     """Cells are never cut or wrapped, so that an id can be copied and a row can be searched for."""
-    from rich.cells import cell_len
-
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
+        padded = (c + " " * (width - _width(c)) for c, width in zip(row, widths, strict=True))
         print("  ".join(padded).rstrip())
 
 
