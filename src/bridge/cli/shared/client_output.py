@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 import re
-import unicodedata
 import sys
+import unicodedata
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
