@@ -48,7 +48,7 @@ class Supervisor:
         self.queue_budget = QueueBudget(settings)
         self.limiter = RateLimiter(settings, lambda user: stores.partition_of(user).usage)
         self.instance_id = secrets.token_hex(6)
-        self.is_draining = self.is_stopping = False  # At most one of them holds.
+        self.is_draining = self.is_stopping = False  # They are never both true.
 
         self._writer = AuditedWriter(stores.registry)
         self._last_seen = LastSeenWriter(stores.registry)

@@ -29,7 +29,8 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
             raise Denied(429, "this user connects too often", {"Retry-After": str(math.ceil(wait))})
         # The instance may have filled up, or begun to drain or stop, while the stores answered.
         _require_room(supervisor)
-        if not supervisor.is_serving:
+        # The user's partition may be restarting, and a connection would keep its stopped router.
+        if not (supervisor.is_serving and supervisor.is_subscribed_for(user)):
             raise unavailable()
         if http.can_answer:
             metrics.upgrades.of("101").value += 1
