@@ -30,6 +30,7 @@ async def recovers(deployment, kind, user, desktop, phone):
     (record,) = await eventually(lambda: deployment.records("actor.crashed", kind=kind))
     assert record["exception"] == "RuntimeError" and record["trace"]
     await eventually(lambda: is_ready(deployment.a))
+    await eventually(lambda: deployment.a.metric("bridge_partitions_down") == 0)
     await (await Endpoint.join(deployment.a, user, desktop.id)).reaches(phone)
 
 
