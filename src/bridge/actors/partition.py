@@ -7,7 +7,7 @@ their routes and links are lost.
 
 import asyncio
 import itertools
-from collections.abc import Mapping
+from collections import defaultdict
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -47,7 +47,6 @@ class Shared(NamedTuple):
     queue_budget: QueueBudget
     outcomes: Outcomes
     heartbeat_slots: int
-    crashes: Mapping[str, CrashHistory]
 
 
 class PartitionActors:
@@ -55,6 +54,7 @@ class PartitionActors:
         self.leases = partition.leases
         self.releases = ReleaseWriter(partition.leases, shared.settings.lease_ttl)
         self.subscription = SubscriptionStatus()
+        self.crashes: defaultdict[str, CrashHistory] = defaultdict(CrashHistory)  # By kind.
         self._shared, self._partition = shared, partition
         self._directories: dict[str, DirectoryActor] = {}
         self._starts = itertools.count()
@@ -92,7 +92,7 @@ class PartitionActors:
         """Restart, if it was this partition's router or pub/sub actor."""
         if actor in (self._router, self._pubsub) and not self._restart:
             shared = self._shared
-            delay = shared.crashes[actor.KIND].note_crash() if has_crashed else FIRST_DELAY
+            delay = self.crashes[actor.KIND].note_crash() if has_crashed else FIRST_DELAY
             self._restart = shared.scheduler.loop.call_later(delay, self._start)
             for connection in shared.scheduler.kinds["connection"].live:
                 if shared.stores.partition_of(connection.user) is self._partition:

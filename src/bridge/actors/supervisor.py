@@ -59,7 +59,6 @@ class Supervisor:
         shared = Shared(
             *(settings, self.instance_id, self.scheduler, stores, self._writer, self._last_seen),
             *(self.limiter, self.valve, self.queue_budget, outcomes, heartbeat.slots),
-            self._crashes,
         )
         self._partitions = {each: PartitionActors(shared, each) for each in stores.partitions}
         self._start_tasks(heartbeat)
@@ -110,7 +109,8 @@ class Supervisor:
     @property
     def crashing(self) -> list[str]:
         """The names of the tasks and actors that keep crashing."""
-        return [name for name, history in self._crashes.items() if history.is_persistent]
+        histories = self._crashes, *(partition.crashes for partition in self._partitions.values())
+        return sorted({name for each in histories for name in each if each[name].is_persistent})
 
     def connect(self, socket: Socket, user: str, cookie: str, debts: dict[str, float]) -> None:
         self._partition_of(user).connect(socket, user, cookie, debts)

@@ -41,7 +41,7 @@ class Child:
         # The last figures that it sent, which stand in while it does not answer.
         self.counts: list[Metric] = []
         self.gauges: list[Metric] = []
-        self._silent_seconds = 0
+        self._silent_seconds = 0.0
         self._ids = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._end, theirs = socket.socketpair()
@@ -106,7 +106,8 @@ class Child:
         # Counting our own wake-ups, not the clock, spares workers that were paused along with us.
         while self._silent_seconds < FROZEN_SECONDS:
             await asyncio.sleep(1)
-            self._silent_seconds += bool(self.counts)  # It sends none while Python starts.
+            # It sends nothing while Python starts, which on a busy machine takes much longer.
+            self._silent_seconds += 1 if self.counts else 0.2
         log.error("worker.frozen", worker=self.number, pid=self.process.pid)
         self.process.kill()
 

@@ -32,13 +32,13 @@ def run_workers(settings: Settings) -> None:
 
     async def serve_ops() -> None:
         await pool.any_started.wait()
+        on_signal(signal.SIGUSR1, pool.drain)
         app = create_ops_app(pool, settings.ops_host)
         listener = Listener(app, HttpSockets(()), ParserPool(0), Valve())
         await keep_running("ops_port", partial(listener.serve, ops), CrashHistory())
 
     async def serve() -> None:
         on_signal(signal.SIGHUP, partial(pool.send_signal, signal.SIGHUP))
-        on_signal(signal.SIGUSR1, pool.drain)
         async with open_stores(settings):
             pass
         shorten_pauses()

@@ -17,10 +17,11 @@ from bridge.store.errors import StoreUnavailable, all_failed
 from bridge.store.redis.client import Command, RedisClient, Refusal
 from bridge.store.redis.server import Address, RedisServer
 
-# A node's answer serves for this long. With the time that a probe is trusted, it fits the fence.
+# A node's answer serves for this long. Added to the 1.75 s for which a probe is trusted, that is
+# still less than the 2 s for which a revoke waits on an instance that does not answer.
 FRESH_SECONDS = 0.2
 # If a node has not answered by then, the next one is asked as well.
-PATIENCE_SECONDS = 0.2
+ASK_NEXT_SECONDS = 0.2
 # Readers follow redirects, so they can use an older answer.
 READER_FRESH_SECONDS = 1.0
 
@@ -57,17 +58,15 @@ class Cluster:
 
     async def master(self, slot: int) -> Address:
         """Raises `StoreUnavailable`."""
-        if master := (await self.slot_map(confirming=slot)).master(slot):
+        if master := (await self.slot_map(slot)).master(slot):
             return master
         raise StoreUnavailable(f"{self.server.name}: no master serves slot {slot}")
 
-    async def slot_map(
-        self, confirming: int | None = None, max_age: float = FRESH_SECONDS
-    ) -> SlotMap:
+    async def slot_map(self, slot: int | None = None, max_age: float = FRESH_SECONDS) -> SlotMap:
         """The view of the first master that answers. Raises `StoreUnavailable`.
 
-        A master that is cut off from the others does not know that it was replaced. So the master
-        of the slot in `confirming` is never the one that is believed, unless there is no other.
+        A master that is cut off from the others does not know that it was replaced. So given a
+        slot, that slot's own master is not believed, unless there is no other.
         """
         asked: set[Address] = set()
         waiting: dict[asyncio.Task[SlotMap | StoreUnavailable], Address] = {}
@@ -78,7 +77,7 @@ class Cluster:
                 waiting[self._query(node, max_age)] = node
             if not (done := {query for query in waiting if query.done()}):
                 done, _ = await asyncio.wait(
-                    waiting, timeout=PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    waiting, timeout=ASK_NEXT_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
             for query in done:
                 node, view = waiting.pop(query), query.result()
@@ -86,12 +85,12 @@ class Cluster:
                     reason = str(view).removeprefix(f"{self.server.name}: ")
                     failures[reason] = type(view)(reason)
                 elif node in view.masters and (
-                    confirming is None or view.master(confirming) != node or view.masters == [node]
+                    slot is None or view.master(slot) != node or view.masters == [node]
                 ):
                     self._nodes.sort(key=lambda each: each != node)
                     return view
-        no_witness = StoreUnavailable("no master of the cluster has confirmed its slots")
-        raise all_failed(self.server.name, [*failures.values()] or [no_witness])
+        unconfirmed = StoreUnavailable("no master of the cluster has confirmed its slots")
+        raise all_failed(self.server.name, [*failures.values()] or [unconfirmed])
 
     def _query(self, node: Address, max_age: float) -> "asyncio.Task[SlotMap | StoreUnavailable]":
         now = monotonic()

@@ -12,15 +12,15 @@ CLUSTER_PARTITIONS = 12
 @dataclass(frozen=True)
 class Keys:
     prefix: str
-    slot: int | None = None  # In a cluster, where a hash tag in the prefix puts them all.
+    is_sharded: bool = False  # In a cluster, a hash tag in the prefix puts them all in one slot.
 
     @property
     def publish_command(self) -> str:
-        return "PUBLISH" if self.slot is None else "SPUBLISH"
+        return "SPUBLISH" if self.is_sharded else "PUBLISH"
 
     @property
     def subscribe_command(self) -> str:
-        return "SUBSCRIBE" if self.slot is None else "SSUBSCRIBE"
+        return "SSUBSCRIBE" if self.is_sharded else "SUBSCRIBE"
 
     def leases(self, user: str) -> str:
         return f"{self.prefix}:{{{user}}}:leases"
@@ -36,14 +36,14 @@ class Keys:
         return f"{self.prefix}:instance:{instance}"
 
 
-def cluster_keys(prefix: str) -> list[Keys]:
-    """Each partition's slot is near the middle of its own twelfth of all the slots."""
+def cluster_keys(prefix: str) -> dict[int, Keys]:
+    """By slot. Each partition's is near the middle of its own twelfth of all the slots."""
     width = REDIS_CLUSTER_HASH_SLOTS / CLUSTER_PARTITIONS
-    found: dict[int, Keys] = {}
+    found: dict[int, tuple[int, Keys]] = {}
     tags = itertools.count()
     while len(found) < CLUSTER_PARTITIONS:
         slot = key_slot((tag := str(next(tags))).encode())
         number, offset = divmod(slot, width)
         if 0.4 < offset / width < 0.6:
-            found.setdefault(int(number), Keys(f"{prefix}:{{{tag}}}", slot))
-    return [found[number] for number in range(CLUSTER_PARTITIONS)]
+            found.setdefault(int(number), (slot, Keys(f"{prefix}:{{{tag}}}", is_sharded=True)))
+    return dict(sorted(found.values()))

@@ -27,8 +27,8 @@ def partition_clients(server: RedisServer, prefix: str) -> Iterator[dict[Keys, R
         if server.cluster_seeds:
             cluster = stack.enter_context(closing(Cluster(server)))
             servers = {
-                keys: server.located_by(partial(cluster.master, keys.slot or 0))
-                for keys in cluster_keys(prefix)
+                keys: server.located_by(partial(cluster.master, slot))
+                for slot, keys in cluster_keys(prefix).items()
             }
         yield {keys: stack.enter_context(closing(RedisClient(at))) for keys, at in servers.items()}
 
