@@ -47,6 +47,52 @@ def is_harmless(text):
     return text.replace("\n", "").isprintable()
 
 
+async def test_call_prints_a_stream_as_json_lines_and_exits_with_its_outcome(bridge, desktop):
+    @desktop.on_stream("lines")
+    async def lines(request):
+        yield b'{\n "f": 1.10}'
+        yield {"text": HOSTILE}
+        if request.payload.get("then") == "fail":
+            raise RemoteError("no_disk", "it is full")
+        if request.payload.get("then") == "wait":
+            await asyncio.Event().wait()
+
+    def call(then):
+        return bridge("call", "my desktop", "lines", json.dumps({"then": then}), "--stream")
+
+    whole, failed = await call("end").ends(), await call("fail").ends(7)
+    assert whole.out.startswith('{"f": 1.10}\n') and whole.out.isascii() and is_harmless(whole.out)
+    assert [*map(json.loads, whole.out.splitlines())] == [{"f": 1.1}, {"text": HOSTILE}]
+    assert failed.out == whole.out and "no_disk" in failed.err
+    await (cut_short := call("wait")).shows(whole.out)
+    await desktop.close()
+    assert "after 2 items" in (await cut_short.ends(6)).err
+
+
+@pytest.mark.parametrize("status", [130, 141])
+async def test_a_stream_into_a_full_pipe_can_be_stopped(bridge, desktop, status):
+    sent, finished = [], []
+
+    @desktop.on_stream("endless")
+    async def endless(request):
+        try:
+            while True:
+                sent.append(1)
+                yield {"text": "x" * 10_000}
+        finally:
+            finished.append(1)
+
+    program = bridge("call", "my desktop", "endless", "--stream", stdout=subprocess.PIPE)
+    await eventually(lambda: len(sent) > 100, 60)
+    if status == 130:
+        program.process.send_signal(signal.SIGINT)
+    else:
+        program.process.stdout.close()
+    await program.ends(status)
+    await eventually(lambda: finished)
+    assert len(sent) < 200
+
+
 async def test_call_prints_the_payload_as_it_was_written(bridge, desktop):
     payload = '{"n": 1.10, "文": "\u202e\x9b🐒"}'
     pretty = bridge("call", " my desktop ", "echo", payload)

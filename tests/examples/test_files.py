@@ -1,6 +1,5 @@
 """examples/files.py, sharing on one instance and fetching on the other."""
 
-import asyncio
 import hashlib
 import os
 import random
@@ -10,6 +9,7 @@ import pytest
 
 from bridge.client import RemoteError
 from examples import files
+from tests.support.proxy import Proxy
 
 FIVE_MIB = 5 * 1024 * 1024
 
@@ -27,8 +27,8 @@ async def phone(cluster, join, folder):
     return await join(cluster.b, user, "phone")
 
 
-def fetch(phone, path, on_progress=lambda *_: None):
-    return files.fetch(phone, "desktop", str(path), on_progress)
+async def names(phone, path="."):
+    return [entry["name"] async for entry in phone.stream("desktop", "files.list", {"path": path})]
 
 
 async def test_a_5_mib_file_crosses_under_default_limits(cluster, start, folder, tmp_path):
@@ -58,25 +58,39 @@ async def test_what_is_too_large_or_outside_the_folder_is_refused(phone, folder,
     cases = dict.fromkeys(outside, "outside_folder") | {"large": "too_large", "pipe": "not_a_file"}
     cases |= {"absent": "unreadable", "a\0b": "bad_payload", "loop/../out": "outside|unreadable"}
     for path, code in cases.items():
-        for method in "files.stat", "files.read":
-            with pytest.raises(RemoteError, match=code):
-                await phone.request("desktop", method, {"path": str(path)})
-    with pytest.raises(RemoteError, match="outside_folder"):
-        await phone.request("desktop", "files.list", {"path": "up"})
-    assert await fetch(phone, "in") == b""
-    names = [entry.name async for entry in files.entries(phone, "desktop", ".")]
-    assert names == ["empty", "in", "large", "pipe"]
+        with pytest.raises(RemoteError, match=code):
+            await files.fetch(phone, "desktop", str(path))
+    for path, code in ("up", "outside_folder"), (7, "bad_payload"):
+        with pytest.raises(RemoteError, match=code):
+            await names(phone, path)
+    assert await files.fetch(phone, "desktop", "in") == b""
+    assert await names(phone) == ["empty", "in", "large", "pipe"]
 
 
-async def test_a_long_listing_comes_in_pages(phone, folder):
-    names = [f"{n:03}" + "\1" * 252 for n in range(320)]
-    for name in names:
+async def test_a_listing_may_be_longer_than_a_frame(phone, folder):
+    expected = [f"{n:03}" + "\1" * 252 for n in range(320)]
+    for name in expected:
         (folder / name).touch()
-    assert [entry.name async for entry in files.entries(phone, "desktop", ".")] == names
+    assert await names(phone) == expected
 
 
-async def test_a_file_that_changes_on_the_way_fails_its_checksum(phone, folder):
-    size = files.CHUNK_BYTES * (files.CHUNKS_IN_FLIGHT + 2)
-    (file := folder / "log").write_bytes(bytes(size))
+async def test_a_file_that_differs_from_its_header_fails_its_checksum(phone):
+    @phone.on_stream("files.read")
+    async def read(request):
+        yield {"size": 1, "sha256": hashlib.sha256(b"a").hexdigest()}
+        yield {"data": "Yg=="}
+
     with pytest.raises(RemoteError, match="bad_checksum"):
-        await asyncio.wait_for(fetch(phone, "log", lambda *_: file.write_bytes(b"1" * size)), 60)
+        await files.fetch(phone, "phone", "any")
+
+
+async def test_a_file_crosses_a_slow_link(cluster, join, own, folder):
+    """50 kB/s with 300 ms each way. Set SLOW_FILE_BYTES to try the full 5 MiB."""
+    user, link = cluster.login(), own(Proxy(cluster.b.port))
+    data = random.Random(4).randbytes(int(os.environ.get("SLOW_FILE_BYTES", "100000")))
+    (folder / "file").write_bytes(data)
+    files.share(await join(cluster.a, user, "desktop"), folder)
+    phone = await join(cluster.b, user, "phone", url=f"https://127.0.0.1:{link.port}")
+    link.delay, link.rate = 0.3, 50_000
+    assert await files.fetch(phone, "desktop", "file") == data
+    link.delay = 0

@@ -41,12 +41,13 @@ class Tunnel:
 
 
 class Screen(list):
-    def __call__(self, method, event):
-        self.append((method, event))
+    async def follow(self, agent):
+        async for entry in handoff.follow(agent, "desktop"):
+            self.append(entry)
 
     @property
     def text(self):
-        return "".join(event.get("output", "") for _, event in self)
+        return "".join(entry.get("output", "") for entry in self)
 
 
 async def test_a_phone_attaches_midway_and_resumes_without_a_gap_or_a_repeat(cluster, join, enter):
@@ -56,15 +57,14 @@ async def test_a_phone_attaches_midway_and_resumes_without_a_gap_or_a_repeat(clu
 
     async def type_at_desktop(text):
         with suppress(RemoteError):
-            return await agent.request("desktop", "user-input", {"text": text}) == {}
+            return await agent.request("desktop", "task.input", {"text": text}) == {}
 
     await eventually(lambda: type_at_desktop("before"))
     server = await enter(await asyncio.start_server(tunnel.serve, "127.0.0.1", 0))
     url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     mobile = await join(cluster.b, user, "phone", url=url)
-    phone = handoff.Phone(mobile, "desktop", screen)
-    following = asyncio.create_task(phone.follow())
-    await phone.type("live")
+    following = asyncio.create_task(screen.follow(mobile))
+    await mobile.request("desktop", "task.input", {"text": "live"})
     await eventually(lambda: screen.text == "ready\nbefore\nlive\n")
 
     tunnel.is_swallowing = True
@@ -73,17 +73,15 @@ async def test_a_phone_attaches_midway_and_resumes_without_a_gap_or_a_repeat(clu
     tunnel.drop()
     await type_at_desktop("while away")
     await mobile.wait_for(lambda: mobile.connections == 2)
-    await phone.type("back")
+    await mobile.request("desktop", "task.input", {"text": "back"})
     await eventually(lambda: screen.text.endswith("back\n"))
-    await phone.cancel()
+    await mobile.request("desktop", "task.cancel")
     await asyncio.gather(task, following)
 
     assert screen.text == "ready\nbefore\nlive\nlost on the way\nwhile away\nback\n"
-    assert [event["seq"] for _, event in screen] == list(range(1, len(screen) + 1))
-    assert (screen[0][0], screen[-1][0]) == ("task-started", "task-ended")
-    assert screen[-1][1]["cancelled"]
+    assert screen[-1]["ending"] == "cancelled"
     with pytest.raises(RemoteError, match="not_running"):
-        await phone.type("too late")
+        await mobile.request("desktop", "task.input", {"text": "too late"})
 
 
 @pytest.mark.parametrize(
@@ -93,9 +91,10 @@ async def test_a_phone_attaches_midway_and_resumes_without_a_gap_or_a_repeat(clu
 async def test_a_phone_that_comes_after_a_failure_hears_of_it(cluster, join, command, error):
     user, screen = cluster.login(), Screen()
     await handoff.Desktop(await join(cluster.a, user, "desktop")).run(command)
-    await handoff.Phone(await join(cluster.b, user, "phone"), "desktop", screen).follow()
-    events = [(method, event.get("error")) for method, event in screen]
-    assert events == [("task-started", None), ("task-error", error)]
+    await screen.follow(phone := await join(cluster.b, user, "phone"))
+    assert [entry["ending"] for entry in screen] == [error]
+    with pytest.raises(RemoteError, match="unknown_task"):  # As after the desktop has restarted.
+        await anext(phone.stream("desktop", "task.follow", {"task": "earlier", "after": 1}))
 
 
 async def test_the_two_programs(cluster, start):
@@ -108,5 +107,5 @@ async def test_the_two_programs(cluster, start):
     await phone.shows("600\n")
     phone.type(b"/cancel\n")
     await phone.ends()
-    assert phone.out.startswith("[task-started]\n")
-    assert phone.out.endswith("[task-ended cancelled]\n")
+    assert phone.out.startswith("Count down")
+    assert phone.out.endswith("[cancelled]\n")
