@@ -20,7 +20,7 @@ IN_FLIGHT, REQUESTS_EACH = 64, 500
 
 
 @contextmanager
-def _user_of(relay):
+def user_of(relay):
     """A scratch folder, and the environment of a logged-in user who keeps their ids there."""
     with tempfile.TemporaryDirectory() as folder:
         access = {"url": relay.deployment.a.url, "cookie": relay.new_user().cookie}
@@ -28,7 +28,7 @@ def _user_of(relay):
 
 
 @contextmanager
-def _running(command, env):
+def running(command, env):
     with on_server_core():
         process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
     try:
@@ -46,8 +46,8 @@ def _own_part(name, *arguments):
 async def client():
     with (
         BridgeRelay() as relay,
-        _user_of(relay) as (_, env),
-        _running(_own_part("echo"), env) as echo,
+        user_of(relay) as (_, env),
+        running(_own_part("echo"), env) as echo,
     ):
         rates = subprocess.check_output(_own_part("call", echo.pid), env=env, text=True).split()
         for role, rate in zip(("sends and awaits", "answers"), rates, strict=True):
@@ -65,10 +65,10 @@ async def commands():
             time.sleep(1)  # For the rate limits to refill.
         return f"{statistics.median(times) * 1000:.0f} ms"
 
-    with DefaultLimits() as relay, _user_of(relay) as (folder, env):
+    with DefaultLimits() as relay, user_of(relay) as (folder, env):
         (folder / "file").write_bytes(os.urandom(5 << 20))
         share = [*FILES, "share", folder, "--name", "desktop"]
-        with _running(_own_part("echo"), env), _running(share, env):
+        with running(_own_part("echo"), env), running(share, env):
             for words in ["--help"], ["call", "echo", "ping", "{}"], ["endpoints", "list"]:
                 yield f"`bridge {' '.join(words)}`", median_of_five(*BRIDGE, *words)
             fetch = *FILES, "fetch", "desktop", "file", folder / "copy"
