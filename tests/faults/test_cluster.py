@@ -30,6 +30,10 @@ async def traffic_by_master(deployment):
     return found
 
 
+async def is_served(instance, user):
+    return (await rest(instance, user)).status_code == 200
+
+
 async def finish_without_errors(traffics):
     for traffic in traffics:
         await traffic.finish()
@@ -51,6 +55,7 @@ async def test_losing_a_master_disconnects_nobody_and_spares_the_others(private,
         await affected.finish()
         assert affected.refused
         await finish_without_errors(others.values())
+        await eventually(lambda: is_served(deployment.a, affected.user))
         await (await Endpoint.join(deployment.a, affected.user)).reaches(affected.endpoints[3])
     finally:
         master.start() if fault == "killed" else master.thaw()

@@ -7,6 +7,7 @@ because it repeats commands after a broken connection and does not keep them in 
 import asyncio
 from bisect import bisect_right
 from collections.abc import Sequence
+from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -122,9 +123,13 @@ class ClusterReader:
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.server = cluster, cluster.server
+        self._failed_at = -inf
 
     async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        view = await self.cluster.slot_map(max_age=READER_FRESH_SECONDS)
+        # A master that has failed may soon be replaced, and cannot redirect to the new one.
+        is_in_doubt = monotonic() - self._failed_at < READER_FRESH_SECONDS
+        max_age = FRESH_SECONDS if is_in_doubt else READER_FRESH_SECONDS
+        view = await self.cluster.slot_map(max_age=max_age)
         places: dict[Address, list[int]] = {}
         for place, (_, key, *_) in enumerate(commands):
             master = view.master(key_slot(key.encode())) or view.masters[0]
@@ -147,6 +152,7 @@ class ClusterReader:
         try:
             return await self.cluster.client(node).pipeline(commands)
         except StoreUnavailable:
+            self._failed_at = monotonic()
             return [Refusal("a master is unreachable", status_code="UNREACHABLE")] * len(commands)
 
     def close(self) -> None:
