@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
+from bridge.store.admin import AdminStore
 from bridge.store.bus import Bus
 from bridge.store.leases import Leases
 from bridge.store.registry import Registry
@@ -28,7 +29,12 @@ class Stores:
     registry: Registry
     partitions: Sequence[Partition]
     sessions: Sessions
+    admin: AdminStore | None = None  # `bridge dev` has no fleet to manage.
 
     def partition_of(self, user: str) -> Partition:
-        """Every instance, of every release, must choose the same one."""
-        return self.partitions[crc32(user.encode()) % len(self.partitions)]
+        return self.partitions[partition_number(user, len(self.partitions))]
+
+
+def partition_number(user: str, count: int) -> int:
+    """Every instance, of every release, must choose the same one."""
+    return crc32(user.encode()) % count

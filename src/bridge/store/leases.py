@@ -20,6 +20,7 @@ class Lease(Struct, frozen=True, gc=False):
     revoked: bool = False
     expired: bool = False  # It was not renewed in time. Its instance may still reclaim it.
     unclaimed: bool = False  # It was released with no claim on record, so it replaced nothing.
+    since: int = 0  # When it was taken, or taken again after an outage.
 
 
 class Presence(Struct, frozen=True):

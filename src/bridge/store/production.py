@@ -13,6 +13,7 @@ from bridge.store import Stores
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable
 from bridge.store.postgres import database as postgres
 from bridge.store.postgres.registry import PostgresRegistry
+from bridge.store.redis.admin import RedisAdmin
 from bridge.store.redis.client import RedisClient
 from bridge.store.redis.cluster import Cluster, ClusterReader
 from bridge.store.redis.keys import Keys
@@ -48,7 +49,7 @@ async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
         own.state.logs_failures = theirs.state.logs_failures = True
         partitions = [open_partition(clients[keys], keys, settings.lease_ttl) for keys in clients]
         async with aclosing(database):
-            yield Stores(PostgresRegistry(database), partitions, sessions)
+            yield Stores(PostgresRegistry(database), partitions, sessions, RedisAdmin(clients))
 
 
 async def _reach_any(clients: dict[Keys, RedisClient]) -> None:

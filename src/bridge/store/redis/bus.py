@@ -14,7 +14,28 @@ from bridge.store.redis.continuity import Continuity
 from bridge.store.redis.errors import ClusterDown
 from bridge.store.redis.keys import Keys
 from bridge.store.redis.leases import decode_presence
-from bridge.store.redis.server import DRIVER_ERRORS
+from bridge.store.redis.server import DRIVER_ERRORS, RedisServer
+
+
+async def subscribe(
+    server: RedisServer, connection: AbstractConnection, keys: Keys, channel: str
+) -> None:
+    try:
+        async with asyncio.timeout(TIMEOUT):
+            await connection.send_command(keys.subscribe_command, channel, check_health=False)
+            await connection.read_response()
+    except DRIVER_ERRORS as error:
+        raise server.explain(error) from None
+
+
+async def next_message(server: RedisServer, connection: AbstractConnection) -> bytes:
+    try:
+        *_, data = await connection.read_response()
+    except DRIVER_ERRORS as error:
+        raise server.explain(error) from None
+    if not isinstance(data, bytes):  # It is the count in a `sunsubscribe`.
+        raise StoreUnavailable(f"{server.name}: a slot has moved")
+    return data
 
 
 class RedisSubscription:
@@ -26,12 +47,7 @@ class RedisSubscription:
         self._client_breaks = client.breaks
 
     async def receive(self) -> bytes | Presence:
-        try:
-            *_, data = await self._connection.read_response()
-        except DRIVER_ERRORS as error:
-            raise self._client.server.explain(error) from None
-        if not isinstance(data, bytes):  # It is the count in a `sunsubscribe`.
-            raise StoreUnavailable(f"{self._client.server.name}: a slot has moved")
+        data = await next_message(self._client.server, self._connection)
         if data.startswith(b"{"):
             with suppress(ValueError, RecursionError):
                 return decode_presence(data)
@@ -72,9 +88,8 @@ class RedisBus:
         try:
             async with asyncio.timeout(TIMEOUT):
                 self._continuity.note_server(instance, await _identity(connection))
-                command = self._keys.subscribe_command, self._keys.channel(instance)
-                await connection.send_command(*command, check_health=False)
-                await connection.read_response()
+            channel = self._keys.channel(instance)
+            await subscribe(self._client.server, connection, self._keys, channel)
             await self._continuity.write_canary()
         except BaseException as error:
             await connection.disconnect(nowait=True)

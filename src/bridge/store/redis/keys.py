@@ -28,6 +28,20 @@ class Keys:
     def usage(self, user: str) -> str:
         return f"{self.prefix}:{{{user}}}:usage"
 
+    def history(self, user: str) -> str:
+        return f"{self.prefix}:{{{user}}}:history"
+
+    @property
+    def processes(self) -> str:
+        return f"{self.prefix}:processes"
+
+    @property
+    def commands(self) -> str:
+        return f"{self.prefix}:commands"
+
+    def trace(self, trace_id: str) -> str:
+        return f"{self.prefix}:trace:{trace_id}"
+
     def canary(self, instance: str) -> str:
         """A key that the instance keeps renewing. If it is missing, Redis has lost its data."""
         return f"{self.prefix}:canary:{instance}"

@@ -16,7 +16,7 @@ local audience, caller, is_news, is_renewed = {}, nil, false, false
 local function put(machine, generation, instance, seen_at, revoked)
   leases[machine] = {
     generation = generation, instance = instance, seen_at = seen_at, revoked = revoked,
-    expires_at = now + ttl,
+    since = now, expires_at = now + ttl,
   }
   is_news = true
 end
