@@ -13,7 +13,14 @@ ACTOR_KINDS = ("connection", "directory", "router", "pubsub")
 TASKS = (
     *("pings", "lease_renewals", "login_checks", "revision_checks", "lease_releases"),
     *("last_seen_updates", "audit_checks", "usage_sharing", "loop_lag"),
-    *("roster_recovery", "lease_recovery", "drain"),
+    *(
+        "roster_recovery",
+        "lease_recovery",
+        "history_writes",
+        "trace_writes",
+        "fleet_reports",
+        "drain",
+    ),
     *("main_port", "ops_port", "tls_reload", "memory_release"),
     "worker",  # A whole process, which its parent replaces.
 )

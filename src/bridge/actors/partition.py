@@ -18,6 +18,7 @@ from bridge.actors.connection.socket import Socket
 from bridge.actors.connection.valve import Valve
 from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.directory.state import DirectoryServices
+from bridge.actors.journal import Journal
 from bridge.actors.messages import Directory, Router
 from bridge.actors.pubsub.actor import PubSubActor
 from bridge.actors.pubsub.subscription import SubscriptionStatus
@@ -37,7 +38,7 @@ class Shared(NamedTuple):
     """What all partitions of an instance have in common."""
 
     settings: Settings
-    instance_id: str
+    process_id: str
     scheduler: Scheduler
     stores: store.Stores
     writer: AuditedWriter
@@ -46,6 +47,7 @@ class Shared(NamedTuple):
     valve: Valve
     queue_budget: QueueBudget
     outcomes: Outcomes
+    journal: Journal
     heartbeat_slots: int
 
 
@@ -110,7 +112,7 @@ class PartitionActors:
             directory.stop()
         shared, self._restart = self._shared, None
         settings, scheduler, outcomes = shared.settings, shared.scheduler, shared.outcomes
-        self._name = name = f"{shared.instance_id}-{next(self._starts)}"
+        self._name = name = f"{shared.process_id}-{next(self._starts)}"
         grace = settings.outage_grace
         self._pubsub = pubsub = PubSubActor(
             scheduler, name, self._partition.bus, outcomes, self.subscription, grace
@@ -120,7 +122,7 @@ class PartitionActors:
         pubsub.start(router)
         self._for_connections = ConnectionServices(
             *(settings, router, self.directory_of, shared.limiter),
-            *(shared.valve, shared.queue_budget, outcomes),
+            *(shared.valve, shared.queue_budget, outcomes, shared.journal),
         )
         self._for_directories = DirectoryServices(
             *(settings, name, router, pubsub, shared.stores.registry, shared.writer),

@@ -21,6 +21,7 @@ from bridge.actors.connection.valve import Valve
 from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.drain import Drain
 from bridge.actors.heartbeat import Heartbeat
+from bridge.actors.journal import Journal
 from bridge.actors.messages import Close, CloseGracefully, Directory
 from bridge.actors.partition import PartitionActors, Shared
 from bridge.actors.pubsub.actor import REPORT_SECONDS
@@ -47,7 +48,7 @@ class Supervisor:
         self.connections = self.scheduler.kinds["connection"].live
         self.queue_budget = QueueBudget(settings)
         self.limiter = RateLimiter(settings, lambda user: stores.partition_of(user).usage)
-        self.instance_id = secrets.token_hex(6)
+        self.process_id = secrets.token_hex(6)
         self.is_draining = self.is_stopping = False  # They are never both true.
 
         self._writer = AuditedWriter(stores.registry)
@@ -55,10 +56,13 @@ class Supervisor:
         self._crashes: defaultdict[str, CrashHistory] = defaultdict(CrashHistory)
         self._tasks: list[asyncio.Task[None]] = []
         heartbeat = Heartbeat(settings, stores, self._last_seen)
-        outcomes = Outcomes(is_verbose=settings.log_level == "debug")
+        self.journal = journal = Journal(
+            stores.admin, self.process_id, settings.log_level == "debug"
+        )
         shared = Shared(
-            *(settings, self.instance_id, self.scheduler, stores, self._writer, self._last_seen),
-            *(self.limiter, self.valve, self.queue_budget, outcomes, heartbeat.slots),
+            *(settings, self.process_id, self.scheduler, stores, self._writer, self._last_seen),
+            *(self.limiter, self.valve, self.queue_budget, Outcomes(journal), journal),
+            heartbeat.slots,
         )
         self._partitions = {each: PartitionActors(shared, each) for each in stores.partitions}
         self._start_tasks(heartbeat)
@@ -81,6 +85,9 @@ class Supervisor:
         self.supervise("audit_checks", self._writer.check_unconfirmed)
         self.supervise("usage_sharing", self.limiter.share_usage)
         self.supervise("loop_lag", partial(_measure_loop_lag, self.limiter))
+        if admin := self.stores.admin:
+            self.supervise("history_writes", partial(self.journal.write_histories, admin))
+            self.supervise("trace_writes", partial(self.journal.write_traces, admin))
 
     async def wait_until_subscribed(self) -> None:
         """One partition is enough, but the others get a moment, or their users would be refused."""
@@ -105,6 +112,12 @@ class Supervisor:
     @property
     def is_serving(self) -> bool:
         return self.is_subscribed and not self.is_stopping
+
+    @property
+    def state(self) -> str:
+        if self.is_stopping or self.is_draining:
+            return "stopping" if self.is_stopping else "draining"
+        return "serving" if self.is_subscribed else "unsubscribed"
 
     @property
     def crashing(self) -> list[str]:
@@ -161,9 +174,10 @@ class Supervisor:
             task.cancel()
         await asyncio.wait(self._tasks, timeout=0.5)
         self._writer.close()
+        self.journal.close()
 
     def _is_idle(self) -> bool:
-        has_ended = not self.connections and self._last_seen.is_done
+        has_ended = not self.connections and self._last_seen.is_done and self.journal.is_written
         return has_ended and all(partition.is_idle for partition in self._partitions.values())
 
 

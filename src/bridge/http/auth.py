@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -12,6 +11,7 @@ from uuid import UUID
 from bridge.actors.supervisor import Supervisor
 from bridge.http.cors import is_allowed
 from bridge.http.denied import Denied, unavailable
+from bridge.log_quota import LogQuota
 from bridge.logs import audit
 from bridge.protocol.rules import SESSION_COOKIE, is_uuid
 from bridge.settings import canonical_origin
@@ -19,8 +19,8 @@ from bridge.store.errors import StoreUnavailable
 
 Address = IPv4Address | IPv6Address | None  # None if it is unknown or malformed.
 
-AUDIT_WINDOW_SECONDS = 5.0
 AUDITS_PER_WINDOW = 10
+LOGGED_ORIGIN_LENGTH = 200
 
 # Some proxies, such as Azure's, write `192.0.2.1:4711` or `[2001:db8::1]:4711` in X-Forwarded-For.
 _with_port = re.compile(r"([\d.]+):\d+|\[(.+)\](?::\d+)?").fullmatch
@@ -53,14 +53,17 @@ class AccessControl:
         self._supervisor = supervisor
         self._settings = supervisor.settings
         self._origins = {*supervisor.settings.allowed_origins, *map(canonical_origin, own_urls)}
-        self._failures: Counter[str] = Counter()
+        self.failures = LogQuota(AUDITS_PER_WINDOW, AUDITS_PER_WINDOW, _audit_left_out)
 
     async def log_in(self, scope: Any, *, checks_origin: bool) -> tuple[str, str]:
         """Returns the user and the cookie. Raises `Denied` or `StoreUnavailable`."""
         self.require_secure(scope)
         origins = _header(scope, b"origin") if checks_origin else []
-        if not all(is_allowed(origin, self._origins) for origin in origins if origin):
-            raise self._failed(scope, "untrusted_origin", 403, "this Origin is not trusted")
+        for origin in origins:
+            if origin and not is_allowed(origin, self._origins):
+                shown = origin[:LOGGED_ORIGIN_LENGTH].encode("unicode_escape").decode()
+                message = "this Origin is not trusted"
+                raise self._failed(scope, "untrusted_origin", 403, message, origin=shown)
         if not self._supervisor.is_serving:
             raise unavailable()
         if not (cookie := _session_cookie(scope)):
@@ -116,22 +119,16 @@ class AccessControl:
             address = _address(earlier_hops.pop()[:64])
         return address
 
-    def _failed(self, scope: Any, reason: str, status: int, message: str) -> Denied:
-        if not self._failures:
-            asyncio.get_running_loop().call_later(AUDIT_WINDOW_SECONDS, self.summarise_failures)
-        self._failures[reason] += 1
-        if self._failures[reason] <= AUDITS_PER_WINDOW:
+    def _failed(self, scope: Any, reason: str, status: int, message: str, **facts: str) -> Denied:
+        if self.failures.admit(reason):
             # An IPv6 address's zone is left out, because a client can write anything there.
             client = str(self._client(scope) or "unknown").partition("%")[0]
-            audit("endpoint.authentication_failed", reason=reason, client=client, count=1)
+            audit("endpoint.authentication_failed", reason=reason, client=client, count=1, **facts)
         return Denied(status, message)
 
-    def summarise_failures(self) -> None:
-        """Write one record for each reason, with the failures that were not logged singly."""
-        for reason, count in self._failures.items():
-            if (unlogged := count - AUDITS_PER_WINDOW) > 0:
-                audit("endpoint.authentication_failed", reason=reason, count=unlogged)
-        self._failures.clear()
+
+def _audit_left_out(reason: str, count: int) -> None:
+    audit("endpoint.authentication_failed", reason=reason, count=count)
 
 
 def _session_cookie(scope: Any) -> str | None:

@@ -19,6 +19,7 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
     scope: Any = socket.scope
     http: HttpConnection = scope["extensions"]["bridge.connection"]
     supervisor: Supervisor = socket.app.state.supervisor
+    user = None
     try:
         user, cookie = await socket.app.state.access.log_in(scope, checks_origin=True)
         if not http.is_valid_upgrade():
@@ -39,6 +40,8 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
         # Litestar would answer 403 to any exception, which tells a client to give up.
         denied = as_denied(error, "upgrade.crashed")
         metrics.upgrades.of(str(denied.status)).value += 1
+        if user:
+            supervisor.journal.ended("upgrade.refused", user, "", denied.status, str(denied))
         http.refuse(denied.status, str(denied), denied.headers)
 
 

@@ -40,4 +40,4 @@ async def serving(
         await supervisor.shut_down()
         bound.close()
         sockets.drop_beyond(0)
-        access.summarise_failures()
+        access.failures.end_window()

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from bridge import metrics
 from bridge.actors import messages
-from bridge.actors.connection import states, valve
+from bridge.actors.connection import close_reasons, states, valve
 from bridge.actors.connection.deadlines import DeadlineTimer
 from bridge.actors.connection.inbound import Inbound
 from bridge.actors.connection.send_queue import WRITE_BYTES, QueueBudget, SendQueue
@@ -29,6 +29,7 @@ from bridge.actors.connection.states import (
     SETTLING,
     Event,
 )
+from bridge.actors.journal import Journal
 from bridge.actors.messages import Directory, Parcel, Router, ToConnection, Undeliverable
 from bridge.actors.rates import RateLimiter
 from bridge.actors.router.outcomes import Outcomes
@@ -54,6 +55,7 @@ class ConnectionServices(NamedTuple):
     valve: valve.Valve
     queue_budget: QueueBudget
     outcomes: Outcomes
+    journal: Journal
 
 
 # The socket's events, which wait in the mailbox with the other actors' messages.
@@ -221,7 +223,7 @@ class ConnectionActor(Actor[Message]):
                 self._awaits_valve = False
                 self._hold_reading("overload", False)
             case messages.CheckDeadline() if missed := self._timer.check():
-                self._close(missed.close_code, missed.problem)
+                self._close(missed.close_code, missed.problem, missed.reason)
             case messages.Ping() if is_open:
                 # Even while a pong is overdue, the endpoint must hear that we are alive.
                 is_first = not self._socket.awaits_pong
@@ -250,16 +252,17 @@ class ConnectionActor(Actor[Message]):
                 self._inbound.charge_empty_frames(count)
                 self._close_if_abusive()
             case Ended(is_lost=True):
-                self._end(Event.CLOSE, "lost")
+                self._end(Event.CLOSE, "lost", *close_reasons.LOST)
                 self.stop()
             case Ended(violation=None):
-                self._end(Event.PEER_CLOSE, "peer")
+                code = self._socket.peer_close_code
+                self._end(Event.PEER_CLOSE, "peer", code, close_reasons.BY_ENDPOINT)
                 if self._state is CLOSED:
                     self._socket.close(CloseCode.NORMAL)
-            case Ended(violation=CloseCode() as code):
-                self._close(code)
-            case messages.Close(code, problem):
-                self._close(code, problem)
+            case Ended(violation=CloseCode() as violation):
+                self._close(violation)
+            case messages.Close():
+                self._close(message.code, message.problem)
             case messages.CloseGracefully():
                 self._close_gracefully()
 
@@ -324,6 +327,7 @@ class ConnectionActor(Actor[Message]):
         self._inbound = Inbound(*sender, allowance, services.router, services.outcomes)
         self._abandoned = self._debts = None
         metrics.handshakes.of("welcomed").value += 1
+        services.journal.opened(self.user, self.machine)
         self._socket.send(welcomed.frames)
         self._write_queue()
         if self._closes_after_welcome:
@@ -363,7 +367,7 @@ class ConnectionActor(Actor[Message]):
         frames = [encode(error) for error in errors]
         if self._queue is not None:
             if not self._queue.add_errors(frames):
-                self._close(CloseCode.TRY_AGAIN_LATER)
+                self._close(CloseCode.TRY_AGAIN_LATER, reason=close_reasons.UNREAD_ERRORS)
         elif self._state in (OPEN, SETTLING):
             self._write(frames)
         elif self._state is CLOSING and not self._socket.send(frames):
@@ -406,7 +410,8 @@ class ConnectionActor(Actor[Message]):
         """The close frame follows when the router says that no more errors are to come."""
         if self._state is OPEN:
             self._flush_queue()
-            self._end(Event.GRACEFUL_CLOSE, str(CloseCode.RESTARTING))
+            code = CloseCode.RESTARTING
+            self._end(Event.GRACEFUL_CLOSE, str(code), code, close_reasons.BY_CODE[code])
         elif self._state is JOINING and self._queue:
             self._closes_after_welcome = True  # Its messages cannot be written before the welcome.
         elif self._state in (AWAITING_HELLO, JOINING):
@@ -421,21 +426,26 @@ class ConnectionActor(Actor[Message]):
             self._flushed_bytes += size
             self._services.queue_budget.free -= size
 
-    def _close(self, code: CloseCode, problem: Problem | None = None) -> None:
+    def _close(self, code: CloseCode, problem: Problem | None = None, reason: str = "") -> None:
         if self._state is CLOSING and code in (CloseCode.NORMAL, CloseCode.TRY_AGAIN_LATER):
             code, problem = CloseCode.RESTARTING, None  # The wait for errors is over.
         if problem and self._state not in (SETTLING, CLOSED):
             self._socket.send([encode(ErrorFrame(problem))])
-        self._end(Event.CLOSE, str(code), problem)
+        reason = reason or (problem.message if problem else close_reasons.BY_CODE.get(code, ""))
+        self._end(Event.CLOSE, str(code), code, reason, problem)
         self._socket.close(code)
 
-    def _end(self, event: Event, cause: str, problem: Problem | None = None) -> None:
+    def _end(
+        self, event: Event, cause: str, code: int, reason: str, problem: Problem | None = None
+    ) -> None:
         """Give up the route, the lease and the queue, unless that has been done."""
         before = self._state
         self._advance(event)
         if before in (CLOSING, SETTLING, CLOSED):
             return
         metrics.closes.of(cause).value += 1
+        what = "hello.refused" if problem and before is not OPEN else "connection.closed"
+        self._services.journal.ended(what, self.user, self.machine, int(code), reason)
         if before is not OPEN:
             outcome = metrics.handshakes.series.get((problem.code if problem else "",))
             (outcome or metrics.handshakes.of("abandoned")).value += 1

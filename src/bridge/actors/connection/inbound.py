@@ -85,5 +85,7 @@ class Inbound:
         return problem
 
     def _refusal(self, frame: bytes, problem: Problem) -> ErrorFrame:
-        self._outcomes.record_unrouted(self._user, self._machine, frame, problem.code)
+        self._outcomes.record_unrouted(
+            self._user, self._machine, frame, problem.code, problem.message
+        )
         return ErrorFrame(problem, readable_id(frame))

@@ -38,6 +38,10 @@ class Socket(Protocol):
     def is_open(self) -> bool:
         """False once nothing more can be written, which may be before the listener is told."""
 
+    @property
+    def peer_close_code(self) -> int:
+        """From the peer's close frame; 1005 if that had none."""
+
     def start(self, listener: SocketListener) -> None: ...
 
     def send(self, frames: list[bytes]) -> bool:

@@ -46,6 +46,7 @@ class Deadline(NamedTuple):
     seconds: Callable[[Settings], float]
     close_code: CloseCode
     problem: Problem | None = None
+    reason: str = ""  # For the log, if the problem does not say enough.
     # The wait begins again if the peer has read more of what we wrote. We look this many times.
     progress_checks: int = 0
     # The wait begins again, at most this many times, if the peer's own upload is still arriving.
@@ -53,12 +54,23 @@ class Deadline(NamedTuple):
 
 
 HELLO = Deadline(attrgetter("hello_timeout"), CloseCode.POLICY_VIOLATION, problems.LATE_HELLO)
-JOIN = Deadline(lambda _: 8.0, CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
+JOIN = Deadline(
+    lambda _: 8.0,
+    CloseCode.TRY_AGAIN_LATER,
+    problems.SERVICE_UNAVAILABLE,
+    "the stores were too slow",
+)
 SETTLE = Deadline(lambda _: 4.0, CloseCode.TRY_AGAIN_LATER)
-STALL = Deadline(attrgetter("stall_timeout"), CloseCode.TRY_AGAIN_LATER, progress_checks=4)
+STALL = Deadline(
+    attrgetter("stall_timeout"),
+    CloseCode.TRY_AGAIN_LATER,
+    reason="the endpoint stopped reading",
+    progress_checks=4,
+)
 PONG = Deadline(
     attrgetter("heartbeat_timeout"),
     CloseCode.INTERNAL_ERROR,
+    reason="the endpoint did not answer a ping in time",
     progress_checks=1,
     upload_extensions=17,
 )

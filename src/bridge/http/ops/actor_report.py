@@ -107,11 +107,8 @@ async def build_report(supervisor: Supervisor, query: Query) -> Report:
             rows = [_row(actor) for actor in actors if actor.user.startswith(query.user)]
             matched += len(rows)
             first_rows = heapq.nlargest(query.limit, first_rows + rows, key=query.rank)
-    state = "serving" if supervisor.is_subscribed else "unsubscribed"
-    state = "draining" if supervisor.is_draining else state
-    state = "stopping" if supervisor.is_stopping else state
     return Report(
-        state=state,
+        state=supervisor.state,
         connections=len(supervisor.connections),
         matched=matched,
         actors=first_rows,

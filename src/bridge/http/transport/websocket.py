@@ -202,6 +202,10 @@ class WebSocket(FlowControl):
     def is_open(self) -> bool:
         return not self._has_closed and not self._transport.is_closing()
 
+    @property
+    def peer_close_code(self) -> int:
+        return int.from_bytes(self._peer_close or b"") or 1005
+
     def send(self, frames: list[bytes]) -> bool:
         parts: list[bytes] = []
         for frame in frames:
