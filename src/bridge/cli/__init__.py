@@ -18,12 +18,13 @@ COMMANDS = {
     "migrate": "bring the database schema up to date",
     "check": "validate the settings and the stores, and say what to fix",
     "top": "show the deepest mailboxes of one or more instances",
+    "admin": "look into a ticket: instances, a user, a live trace; or drain an instance",
     "endpoints": "list, show, rename, revoke and restore your endpoints",
     "call": "send a request to an endpoint and print its response",
     "send": "send an event to an endpoint",
     "listen": "print directory changes and incoming messages",
 }
-_SERVER_COMMANDS = "dev", "serve", "migrate", "check", "top"
+_SERVER_COMMANDS = "dev", "serve", "migrate", "check", "top", "admin"
 
 EXIT_FAILURE = 1
 EXIT_USAGE = 2

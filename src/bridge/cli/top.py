@@ -4,6 +4,7 @@ import argparse
 import os
 
 from bridge.cli import EXIT_FAILURE, EXIT_USAGE, CommandError
+from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
 from bridge.settings import SECONDS, Settings, variable
 
 
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an operations port: a URL, host:port, host or port "
         f"(default: BRIDGE_OPS_PORT or {Settings.ops_port}, on this machine)",
     )
+    parser.add_argument("--all", action="store_true", help="every instance that Redis lists")
     parser.add_argument("--once", action="store_true", help="print the table once and exit")
     parser.add_argument(
         "--sort",
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval", metavar="SECONDS", type=float, default=1, help="between updates (default: 1)"
     )
+    add_settings(parser, ["redis_url", "redis_prefix"])
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         query = Query.from_text({n: getattr(arguments, n) or "" for n in Query.__struct_fields__})
     except BadQuery as error:
         raise CommandError(f"--{error}", EXIT_USAGE) from None
-    texts = arguments.urls or [os.environ.get(variable("ops_port")) or str(Settings.ops_port)]
+    texts = arguments.urls + (_all_ports(arguments) if arguments.all else [])
+    texts = texts or [os.environ.get(variable("ops_port")) or str(Settings.ops_port)]
     try:
         ports = list(dict.fromkeys(map(OpsPort.from_text, texts)))
     except ValueError:
@@ -47,3 +51,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(rule, EXIT_USAGE) from None
     is_complete = watch(ports, query, None if arguments.once else arguments.interval)
     return 0 if is_complete else EXIT_FAILURE
+
+
+def _all_ports(arguments: argparse.Namespace) -> list[str]:
+    import asyncio
+
+    from bridge.server.admin import Admin
+
+    async def list_ports(settings: Settings) -> list[str]:
+        with Admin(settings).connected() as admin:
+            return [view.ops_url for view in await admin.instances()]
+
+    with one_line_errors():
+        settings = read_settings(arguments)
+        settings.require("redis_url", why="is required for --all")
+        if urls := asyncio.run(list_ports(settings)):
+            return urls
+    raise CommandError("no instance is running on this Redis with this prefix")

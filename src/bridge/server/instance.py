@@ -1,5 +1,6 @@
 """One running instance: its two ports and its actors, from start to shutdown."""
 
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator
@@ -15,6 +16,7 @@ from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener, MayAccept
 from bridge.http.transport.parser_pool import ParserPool
 from bridge.logs import log
+from bridge.server.fleet import Identity, keep_reporting
 from bridge.server.gc_tuning import release_memory, reuse_large_buffers, shorten_pauses
 from bridge.server.main_port import serving
 from bridge.server.ports import bind, listen, url_of
@@ -47,7 +49,7 @@ class Server:
 
     @asynccontextmanager
     async def running(
-        self, stores: Stores, may_accept: MayAccept | None = None
+        self, stores: Stores, identity: Identity, may_accept: MayAccept | None = None
     ) -> AsyncIterator[OwnProcess]:
         self.supervisor = supervisor = Supervisor(self._settings, stores)
         if self._tls:
@@ -59,7 +61,16 @@ class Server:
             reuse_large_buffers()
             supervisor.supervise("memory_release", partial(release_memory, self.sockets))
             on_signal(signal.SIGUSR1, supervisor.start_drain)
+            if stores.admin:
+                # A worker asks its parent, which also drains the workers that it starts later.
+                drain = supervisor.start_drain if identity.worker is None else _drain_parent
+                report = partial(keep_reporting, stores.admin, identity, supervisor, drain)
+                supervisor.supervise("fleet_reports", report)
             yield OwnProcess(supervisor, self._tls)
+
+
+def _drain_parent() -> None:
+    os.kill(os.getppid(), signal.SIGUSR1)
 
 
 class Instance:
@@ -73,19 +84,22 @@ class Instance:
 
     @asynccontextmanager
     async def running(self, stores: Stores) -> AsyncIterator[None]:
-        server = self._server
+        server, identity = self._server, Identity.new(self._ops)
         with closing(self._ops):
-            async with server.running(stores) as figures:
+            async with server.running(stores, identity) as figures:
                 app = create_ops_app(figures, self._settings.ops_host)
                 ops = Listener(app, server.sockets, server.parsers, server.supervisor.valve)
                 listen(self._ops, "ops_port")
                 server.supervisor.supervise("ops_port", partial(ops.serve, self._ops))
-                announce(self._settings, self.url, url_of(self._ops))
+                announce(self._settings, identity, self.url, url_of(self._ops))
                 yield
 
 
-def announce(settings: Settings, url: str, ops_url: str, workers: int = 1) -> None:
-    log.info("bridge.started", url=url, ops_url=ops_url, version=VERSION, workers=workers)
+def announce(
+    settings: Settings, identity: Identity, url: str, ops_url: str, workers: int = 1
+) -> None:
+    facts = {"instance": identity.instance, "version": VERSION, "workers": workers}
+    log.info("bridge.started", url=url, ops_url=ops_url, **facts)
     if not (settings.tls_cert or settings.trusted_proxies or settings.allow_insecure_loopback):
         advice = "set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES"
         log.warning("bridge.refuses_everyone", advice=advice)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from prometheus_client.core import Metric
 
 from bridge.http.ops.actor_report import Query, Report
+from bridge.server.fleet import Identity
 from bridge.settings import Settings
 
 _LENGTH_BYTES = 4
@@ -22,8 +23,9 @@ class Assignment:
 
     number: int
     settings: Settings
+    identity: Identity
     main_port: int  # This and the next are inherited file descriptors.
-    load_table: int
+    load_table: int  # Its lock also gives the processes turns to write the log.
 
 
 @dataclass

@@ -11,6 +11,7 @@ from bridge.http.ops.app import create_ops_app
 from bridge.http.transport.http_sockets import HttpSockets
 from bridge.http.transport.listener import Listener
 from bridge.http.transport.parser_pool import ParserPool
+from bridge.server.fleet import Identity
 from bridge.server.gc_tuning import shorten_pauses
 from bridge.server.instance import Server, announce
 from bridge.server.ports import bind, listen, url_of
@@ -27,7 +28,8 @@ def run_workers(settings: Settings) -> None:
     main = bind(settings, "host", settings.port)
     url = Server(share_of(settings, 1), main).url
     ops = bind(settings, "ops_host", settings.ops_port)
-    pool = Pool(settings, main)
+    identity = Identity.new(ops)
+    pool = Pool(settings, identity, main)
     logs.share_output(pool.loads.file)
 
     async def serve_ops() -> None:
@@ -52,6 +54,6 @@ def run_workers(settings: Settings) -> None:
 
     async def announce_start() -> None:
         await pool.all_started.wait()
-        announce(settings, url, url_of(ops), workers=pool.size)
+        announce(settings, identity, url, url_of(ops), workers=pool.size)
 
     run_until_signalled(settings, serve)

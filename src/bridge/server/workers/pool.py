@@ -14,6 +14,7 @@ from bridge.http.ops.actor_report import Query, Report
 from bridge.http.ops.combining import combine_metrics, combine_reports, zeroed
 from bridge.http.ops.prometheus import as_text, read_counts, read_gauges_of_process, worker_gauges
 from bridge.logs import log
+from bridge.server.fleet import Identity
 from bridge.server.workers.balancing import UNAVAILABLE, LoadTable
 from bridge.server.workers.channel import Assignment
 from bridge.server.workers.child import Child
@@ -29,8 +30,8 @@ class WorkerFailed(Exception):
 
 
 class Pool:
-    def __init__(self, settings: Settings, main: socket.socket) -> None:
-        self._settings, self._main = settings, main
+    def __init__(self, settings: Settings, identity: Identity, main: socket.socket) -> None:
+        self._settings, self._identity, self._main = settings, identity, main
         self.size = worker_count(settings)
         self.loads = LoadTable.create(self.size)
         self.any_started, self.all_started = asyncio.Event(), asyncio.Event()
@@ -80,7 +81,8 @@ class Pool:
         """Returns why the worker ended."""
         settings = share_of(self._settings, number)
         try:
-            child = Child(Assignment(number, settings, self._main.fileno(), self.loads.file))
+            files = self._main.fileno(), self.loads.file
+            child = Child(Assignment(number, settings, self._identity, *files))
         except OSError as error:
             return WorkerFailed(f"worker {number} cannot be started: {error.strerror}")
         self._children[number] = child

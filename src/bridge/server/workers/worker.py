@@ -64,10 +64,11 @@ class Worker:
 
     async def _serve(self, tasks: asyncio.TaskGroup) -> None:
         settings = self._assignment.settings
+        identity = self._assignment.identity._replace(worker=self._assignment.number)
         self._server = Server(settings, socket.socket(fileno=self._assignment.main_port))
         async with (
             open_stores(settings) as stores,
-            self._server.running(stores, self._may_accept) as self._figures,
+            self._server.running(stores, identity, self._may_accept) as self._figures,
         ):
             # These have their handlers now. Any that came earlier have been waiting.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
