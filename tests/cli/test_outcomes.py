@@ -73,18 +73,19 @@ def distant(private, redis, own):
     return lambda **settings: private(redis_url=url, **settings)
 
 
-@pytest.mark.parametrize(
-    ("fate", "status", "cause"),
-    [(signal.SIGKILL, 5, "target_unavailable"), (signal.SIGSTOP, 6, "outcome_unknown")],
-)
-async def test_send_fails_when_the_targets_instance_is_gone(distant, start, fate, status, cause):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+async def test_send_fails_when_the_targets_instance_is_gone(distant, start, fate):
     deployment = distant()
     user = deployment.login()
     target = await Endpoint.join(deployment.b, user)
     words = *BRIDGE, "send", target.id, "note"
     await start(deployment.a, user, *words).ends(0)
     deployment.b.process.send_signal(fate)
-    assert cause in (await start(deployment.a, user, *words).ends(status)).err
+    # A link that was just in use publishes the event, and nobody can then say what became of it.
+    first = start(deployment.a, user, *words)
+    status = await asyncio.to_thread(first.process.wait, 30)
+    assert {5: "target_unavailable", 6: "outcome_unknown"}[status] in (await first.ends(status)).err
+    assert "target_unavailable" in (await start(deployment.a, user, *words).ends(5)).err
 
 
 async def test_send_fails_when_the_target_on_another_instance_is_busy(distant, start, join):
