@@ -94,8 +94,11 @@ export class Agent {
     this.connector.wake.wake();
   }
 
-  /** Uses this cookie from now on. An agent that stopped as `unauthorized` connects again. */
-  setCookie(cookie: string): void {
+  /**
+   * Uses this cookie from the next connection on, or without one, the platform's cookie store.
+   * An agent that stopped as `unauthorized` connects again.
+   */
+  setCookie(cookie?: string): void {
     this.connector.setCookie(cookie);
   }
 

@@ -30,10 +30,14 @@ export class Access {
     this.network = network;
     this.apiUrl = readUrl(unquote(url ?? "")) + API_PATH;
     this.socketUrl = `${this.apiUrl.replace(/^http/, "ws")}/connect`;
-    if (cookie !== undefined) this.setCookie(cookie);
+    this.setCookie(cookie);
   }
 
-  setCookie(cookie: string): void {
+  setCookie(cookie: string | undefined): void {
+    if (cookie === undefined) {
+      this.headers = {};
+      return;
+    }
     const value = unquote(NAMED_COOKIE.exec(unquote(cookie))?.[1] ?? cookie);
     if (!COOKIE_VALUE.test(value)) {
       throw new Misconfigured(`cookie (BRIDGE_COOKIE) must be the value of ${SESSION_COOKIE}`);

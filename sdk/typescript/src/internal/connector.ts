@@ -59,7 +59,7 @@ export class Connector {
     this.connect();
   }
 
-  setCookie(cookie: string): void {
+  setCookie(cookie: string | undefined): void {
     this.access.setCookie(cookie);
     if (this.state === "stopped" && this.reason?.code === "unauthorized" && !this.onClosed) {
       this.failures = 0;

@@ -63,9 +63,9 @@ export class Outbox {
 
   /** Writes what can be written now. Call it when the link may have room again. */
   flush(): void {
-    if (this.cancelTimer) return;
     for (const queued of this.queue) {
-      if (!this.link?.hasRoom) return;
+      // `settle` may queue a frame and so start the timer, which is why each turn checks it.
+      if (this.cancelTimer || !this.link?.hasRoom) return;
       const waitMs = this.pacer.take(queued.frame.bytes, performance.now());
       if (waitMs) {
         this.cancelTimer = after(waitMs, () => {
