@@ -73,3 +73,19 @@ need_environment() {
     cp pyproject.toml "$stamp"
   fi
 }
+
+# need_node_packages FOLDER: Node, and the packages of FOLDER, redone when its package.json changes.
+need_node_packages() {
+  local stamp="$1/node_modules/.installed"
+  need node nodejs nodejs node nodejs
+  need npm npm npm node npm
+  if ! node -e 'process.exit(parseInt(process.versions.node) < 18 ? 1 : 0)'; then
+    echo "Node 18 or later is needed, but this is $(node --version)." >&2
+    return 1
+  fi
+  if ! cmp -s "$1/package.json" "$stamp"; then
+    echo "Installing Node packages into $1/node_modules." >&2
+    (cd "$1" && npm install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error) >&2
+    cp "$1/package.json" "$stamp"
+  fi
+}
