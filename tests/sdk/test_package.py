@@ -4,10 +4,10 @@ import json
 import re
 import stat
 import subprocess
-import tomllib
 
 import pytest
 
+from bridge import __version__
 from bridge.client.identity import installed_id
 from tests.sdk import npm
 from tests.support.process import environment
@@ -118,6 +118,5 @@ def test_options_are_read_as_people_write_them_or_refused(core):
 
 
 def test_the_version_is_the_projects():
-    version = tomllib.loads((npm.SDK / "../../pyproject.toml").read_text())["project"]["version"]
-    assert npm.PACKAGE["version"] == version
-    assert f'VERSION = "{version}"' in (npm.SDK / "src/internal/identity.ts").read_text()
+    assert npm.PACKAGE["version"] == __version__
+    assert f'VERSION = "{__version__}"' in (npm.SDK / "src/internal/identity.ts").read_text()
