@@ -142,7 +142,7 @@ export class Agent {
     const { signal } = options;
     const timeoutMs = this.timeoutFor(method, options);
     const call = { ...this.call(target, method, payload, { signal }), timeoutMs };
-    const reader = await this.exchange.streams.readers.open(call);
+    const reader = this.exchange.streams.readers.open(call);
     try {
       for (let items = await reader.next(); items; items = await reader.next()) {
         for (const item of items) {

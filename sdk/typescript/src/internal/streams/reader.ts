@@ -16,7 +16,6 @@ const VIOLATION = {
   code: "protocol_violation",
   message: "the producer broke the rules of streams",
 };
-const UNSUPPORTED = { code: "streams_unsupported", message: "this peer has no streams" };
 const NO_ANSWER = { code: "timeout", message: "the peer did not answer, and may have no streams" };
 
 /** What a reader tells the owner of the credit. */
@@ -64,7 +63,9 @@ export class Reader extends Side {
         timeoutMs,
         signal: this.opening.signal,
       });
-      if (response.stream_opened !== this.id) this.end(this.broken(UNSUPPORTED));
+      if (response.stream_opened !== this.id) {
+        this.end(new RemoteError("streams_unsupported", "this peer has no streams"));
+      }
     } catch (error) {
       if (error instanceof OutcomeUnknown) this.break(NO_ANSWER);
       else this.end(error);

@@ -1,9 +1,10 @@
 /** The streams that an agent reads. They share one budget, so a request never waits long behind them. */
 
+import { NotDelivered } from "../../errors.js";
 import { encodeMessage } from "../codec.js";
 import { newUuid } from "../rules.js";
 import type { TimedCall } from "../sender.js";
-import { Notifier, throwIfAborted } from "../waiting.js";
+import { throwIfAborted } from "../waiting.js";
 import { FIRST_CREDIT, Reader } from "./reader.js";
 import { KIB, type Wire } from "./wire.js";
 
@@ -17,18 +18,20 @@ const LEAST_GRANT = 8 * KIB;
 export class Readers {
   /** The least recently granted comes first. */
   private readonly readers = new Set<Reader>();
-  private readonly ended = new Notifier();
   private readonly lastSecond: { at: number; cost: number }[] = [];
   private lastSecondCost = 0;
 
   constructor(private readonly wire: Wire) {}
 
-  async open(call: TimedCall): Promise<Reader> {
+  open(call: TimedCall): Reader {
     const { target, method, payload, messageId, signal } = call;
     // The method and the payload travel inside `open`, but must be as valid as a request's.
     encodeMessage({ type: "request", messageId, target, method }, payload, Infinity);
-    while (this.readers.size >= MAX_STREAMS) await this.ended.next(signal);
     throwIfAborted(signal);
+    if (this.readers.size >= MAX_STREAMS) {
+      const message = `an agent reads at most ${MAX_STREAMS} streams at once`;
+      throw new NotDelivered({ code: "too_many_streams", message, retryable: true }, messageId);
+    }
     const reader = new Reader(this.wire, newUuid(), call, {
       arrived: (cost) => {
         this.lastSecond.push({ at: performance.now(), cost });
@@ -38,7 +41,6 @@ export class Readers {
       taken: () => this.grant(),
       ended: (reader) => {
         this.readers.delete(reader);
-        this.ended.notify();
         this.grant();
       },
     });
