@@ -15,6 +15,7 @@ SOURCES = (
     "bridge/protocol",
     "bridge/py.typed",
     "bridge/testing",
+    "bridge/variables.py",
     "pytest_monkeycode_bridge.py",
 )
 

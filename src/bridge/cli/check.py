@@ -1,19 +1,17 @@
 """`bridge check`: reports what would go wrong if `bridge serve` ran here, and how to fix it."""
 
 import argparse
-import os
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from difflib import get_close_matches
 
 from bridge.cli import EXIT_FAILURE
 from bridge.cli.shared.server_options import (
-    ALL_SETTINGS,
     add_settings,
     one_line_errors,
     read_settings,
+    unknown_variables,
 )
 from bridge.settings import BadSetting, Settings, variable
 
@@ -29,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # These come first, since a misspelt name may be why a required setting is missing.
+    for name, advice in unknown_variables():
+        _print(("warning", f"Settings: {name!a} is not one", advice))
     with one_line_errors():
         settings = read_settings(arguments)
         settings.require_production()
@@ -37,20 +38,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     from bridge.server.store_checks import check_stores
 
-    findings = [*_spelling(), *_addresses(settings), _transport(settings), _files(settings)]
+    findings = [*_addresses(settings), _transport(settings), _files(settings)]
     findings += asyncio.run(check_stores(settings))
-    for verdict, fact, remedy in findings:
-        print(f"{verdict:8} {fact}" + (f"\n{'':8} {remedy}" if remedy else ""))
+    for finding in findings:
+        _print(finding)
     return EXIT_FAILURE if any(verdict == "failed" for verdict, _, _ in findings) else 0
 
 
-def _spelling() -> Iterator[Finding]:
-    """Warn about misspelt variables, which the server would silently ignore."""
-    for name in sorted(os.environ.keys() - map(variable, ALL_SETTINGS)):
-        prefix, _, rest = name.lower().partition("_")
-        if prefix == "bridge" and (meant := get_close_matches(rest, ALL_SETTINGS, 1, cutoff=0.85)):
-            remedy = f"Did you mean {variable(meant[0])}?"
-            yield "warning", f"Settings: {name!a} is not one", remedy
+def _print(finding: Finding) -> None:
+    verdict, fact, remedy = finding
+    print(f"{verdict:8} {fact}" + (f"\n{'':8} {remedy}" if remedy else ""))
 
 
 def _addresses(settings: Settings) -> Iterator[Finding]:

@@ -2,10 +2,16 @@
 
 import argparse
 import signal
+from contextlib import closing
 from dataclasses import replace
 
 from bridge.cli import CommandError
-from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
+from bridge.cli.shared.server_options import (
+    add_settings,
+    one_line_errors,
+    read_settings,
+    unknown_variables,
+)
 from bridge.settings import Settings
 
 add_arguments = add_settings
@@ -16,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Once the instance serves, it starts a drain.
     with one_line_errors():
         settings = read_settings(arguments)
+        _warn_of_unknown_variables(settings)  # One may be why a required setting is missing.
         settings.require_production()
 
         from bridge.server.workers.sizing import worker_count
@@ -26,6 +33,18 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             _run_workers(settings)
     return 0
+
+
+def _warn_of_unknown_variables(settings: Settings) -> None:
+    if unknown := list(unknown_variables()):
+        import structlog
+
+        from bridge import logs
+
+        with closing(logs.configure(settings.log_level)):
+            log = structlog.get_logger()  # `logs.log` would stay bound to this short-lived writer.
+            for name, advice in unknown:
+                log.warning("settings.unknown_variable", variable=name, advice=advice)
 
 
 def _run_one_process(settings: Settings) -> None:

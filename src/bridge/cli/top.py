@@ -1,11 +1,11 @@
 """`bridge top`: shows the deepest mailboxes of one or more instances, live in a terminal."""
 
 import argparse
-import os
 
 from bridge.cli import EXIT_FAILURE, EXIT_USAGE, CommandError
 from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
 from bridge.settings import SECONDS, Settings, variable
+from bridge.variables import read_variable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     except BadQuery as error:
         raise CommandError(f"--{error}", EXIT_USAGE) from None
     texts = arguments.urls + (_all_ports(arguments) if arguments.all else [])
-    texts = texts or [os.environ.get(variable("ops_port")) or str(Settings.ops_port)]
+    with one_line_errors():
+        texts = texts or [read_variable(variable("ops_port")) or str(Settings.ops_port)]
     try:
         ports = list(dict.fromkeys(map(OpsPort.from_text, texts)))
     except ValueError:

@@ -10,8 +10,8 @@ from bridge.cli import EXIT_USAGE, CommandError
 from bridge.protocol.rules import MAX_FRAME_BYTES, is_message_id, is_method
 
 ENVIRONMENT = (
-    "Reads BRIDGE_URL and BRIDGE_COOKIE, which `bridge dev` prints, "
-    "and BRIDGE_CA_FILE for a private CA."
+    "Reads BRIDGE_URL and BRIDGE_COOKIE, which `bridge dev` prints, or the cookie from "
+    "BRIDGE_COOKIE_FILE; and BRIDGE_CA_FILE for a private CA."
 )
 TARGET = "a machine id, the start of one, or a display name"
 LONGEST_TIMEOUT = 86_400

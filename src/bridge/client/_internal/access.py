@@ -12,6 +12,7 @@ import truststore
 from bridge.client._internal.proxy import Proxy, choose_proxy, url_host
 from bridge.client.errors import Misconfigured
 from bridge.protocol.rules import API_PATH, CONNECT_PATH, SESSION_COOKIE
+from bridge.variables import BadVariable, read_variable
 
 _IS_SECURE = {"https": True, "wss": True, "http": False, "ws": False}
 _URL_RULE = "BRIDGE_URL must look like https://monkeycode.example.com"
@@ -55,7 +56,10 @@ def system_trust() -> ssl.SSLContext:
 
 
 def _required(given: str | None, variable: str) -> str:
-    text = (os.environ.get(variable, "") if given is None else given).strip().strip("\"'")
+    try:
+        text = (read_variable(variable) if given is None else given).strip().strip("\"'")
+    except BadVariable as error:
+        raise Misconfigured(str(error)) from None
     if not text:
         raise Misconfigured(f"{variable} is not set; `bridge dev` prints one to try")
     return text
