@@ -89,6 +89,8 @@ async def test_the_wheel_works_with_only_its_declared_dependencies(tmp_path):
             assert await python("-m", "bridge", *call) == (0, '{"n":42}\n')
         status, output = await python("-m", "bridge", "endpoints", "list")
         assert status == 0 and "desktop" in output, output
+        status, output = await python("-m", "bridge", "probe", "--timeout", "60")
+        assert status == 0 and output.startswith("ok: "), output
 
     status, output = await python("-m", "bridge", "dev")
     assert status == 1 and output.startswith("bridge: `bridge dev` needs the server")

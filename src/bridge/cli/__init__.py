@@ -23,6 +23,7 @@ COMMANDS = {
     "call": "send a request to an endpoint and print its response",
     "send": "send an event to an endpoint",
     "listen": "print directory changes and incoming messages",
+    "probe": "make a round trip between two endpoints, for a monitor",
 }
 _SERVER_COMMANDS = "dev", "serve", "migrate", "check", "top", "admin"
 

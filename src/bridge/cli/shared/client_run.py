@@ -5,9 +5,9 @@ import io
 import logging
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from time import monotonic
 from typing import Any
 
@@ -148,15 +148,21 @@ async def own_agent(kind: str, wait: float) -> AsyncIterator[Agent]:
     slot, lock = await _lock_free_slot(kind, wait)
     with lock:
         agent = new_agent(slot)
-        try:
+        with explain_revoked(agent):
             yield agent
-        except client.Stopped as stopped:
-            if stopped.code == "endpoint_revoked":
-                stopped.message = (
-                    "this command's own endpoint is revoked; "
-                    f"run `bridge endpoints restore {agent.machine_id}`"
-                )
-            raise
+
+
+@contextmanager
+def explain_revoked(agent: Agent) -> Iterator[None]:
+    try:
+        yield
+    except client.Stopped as stopped:
+        if stopped.code == "endpoint_revoked":
+            stopped.message = (
+                "this command's own endpoint is revoked; "
+                f"run `bridge endpoints restore {agent.machine_id}`"
+            )
+        raise
 
 
 async def _lock_free_slot(kind: str, wait: float) -> tuple[str, AbstractContextManager[object]]:
