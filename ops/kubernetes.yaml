@@ -86,7 +86,8 @@ spec:
   selector:
     matchLabels: {app: monkeycode-bridge}
 ---
-# Adds one path to the host that MonkeyCode's own Ingress serves.
+# Adds one path to MonkeyCode's host. The controller must terminate TLS and send this path straight
+# here: MonkeyCode's own nginx would report plain HTTP, and has too few connections.
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

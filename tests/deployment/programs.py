@@ -13,34 +13,39 @@ ROOT = Path(__file__).parents[2]
 OPS = ROOT / "ops"
 
 
-class Nginx(Server):
-    """`ops/nginx.conf`, with only its addresses and paths changed."""
-
+class NginxServer(Server):
     STOP_SIGNAL = signal.SIGTERM
 
-    def __init__(self, certificate, bridge_ports, backend_port):
-        super().__init__()
+    def configure(self, text):
         self.folder.chmod(0o755)  # Under root, its workers run as another user.
-        self.tls, self.url = certificate.context, f"https://127.0.0.1:{self.port}"
         kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
         paths = "".join(f"{kind}_temp_path {self.folder}/{kind};" for kind in kinds)
-        text = (OPS / "nginx.conf").read_text()
-        for shipped, ours in {
-            "bridge-1:8080": f"127.0.0.1:{bridge_ports[0]}",
-            "bridge-2:8080": f"127.0.0.1:{bridge_ports[1]}",
-            "monkeycode-backend:8888": f"127.0.0.1:{backend_port}",
-            "listen 443": f"listen 127.0.0.1:{self.port}",
-            "/etc/nginx/tls/fullchain.pem": certificate.cert,
-            "/etc/nginx/tls/privkey.pem": certificate.key,
-            "http {": f"http {{ access_log off; {paths}",
-        }.items():
-            assert text.count(shipped) == 1, shipped
-            text = text.replace(shipped, str(ours))
+        text = text.replace("http {", f"http {{ access_log off; {paths}")
         (self.folder / "nginx.conf").write_text(text)
 
     def command(self):
         files = "-e", "stderr", "-c", self.folder / "nginx.conf"
         return [program("nginx"), *files, "-g", f"daemon off; pid {self.folder}/pid;"]
+
+
+class Nginx(NginxServer):
+    """`ops/nginx.conf`, with only its addresses and paths changed."""
+
+    def __init__(self, certificate, bridge_ports, ingress_port):
+        super().__init__()
+        self.tls, self.url = certificate.context, f"https://127.0.0.1:{self.port}"
+        text = (OPS / "nginx.conf").read_text()
+        for shipped, ours in {
+            "bridge-1-private:8080": f"127.0.0.1:{bridge_ports[0]}",
+            "bridge-2-private:8080": f"127.0.0.1:{bridge_ports[1]}",
+            "monkeycode-ai-ingress:80": f"127.0.0.1:{ingress_port}",
+            "listen 443": f"listen 127.0.0.1:{self.port}",
+            "/etc/nginx/tls/fullchain.pem": certificate.cert,
+            "/etc/nginx/tls/privkey.pem": certificate.key,
+        }.items():
+            assert text.count(shipped) == 1, shipped
+            text = text.replace(shipped, str(ours))
+        self.configure(text)
 
 
 class Prometheus(Server):

@@ -4,6 +4,7 @@ import asyncio
 import re
 import shlex
 import shutil
+import tomllib
 
 import kubernetes_validate
 import pytest
@@ -15,7 +16,8 @@ from tests.support.wire import Endpoint, http, is_ready
 
 SHUTDOWN_SECONDS = 10
 
-SERVICES = yaml.safe_load((OPS / "compose.yaml").read_text())["services"]
+COMPOSE = yaml.safe_load((OPS / "compose.yaml").read_text())
+SERVICES = COMPOSE["services"]
 OBJECTS = {o["kind"]: o for o in yaml.safe_load_all((OPS / "kubernetes.yaml").read_text())}
 POD = OBJECTS["Deployment"]["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
@@ -67,9 +69,36 @@ def test_every_variable_that_they_set_is_a_setting():
 def test_compose_exposes_only_nginx_and_the_instances_trust_only_it():
     assert [name for name, service in SERVICES.items() if "ports" in service] == ["nginx"]
     proxy = SERVICES["nginx"]["networks"]["default"]["ipv4_address"]
-    upstreams = re.findall(r"server (bridge-\d):", (OPS / "nginx.conf").read_text())
+    upstreams = re.findall(r"server (bridge-\d)-private:", (OPS / "nginx.conf").read_text())
     trusted = [SERVICES[name]["environment"]["BRIDGE_TRUSTED_PROXIES"] for name in upstreams]
     assert trusted == [proxy, proxy]
+
+
+def test_compose_joins_monkeycodes_network_and_keeps_stores_and_operations_ports_off_it():
+    network = COMPOSE["networks"]["monkeycode"]
+    assert network["external"] and network["name"].endswith(":-monkeycode-ai_monkeycode}")
+    joined = {name for name, service in SERVICES.items() if "monkeycode" in service["networks"]}
+    assert joined == {"nginx", "bridge-1", "bridge-2"}
+    ours = {name: service["networks"]["default"] for name, service in SERVICES.items()}
+    for name in "bridge-1", "bridge-2":
+        settings = SERVICES[name]["environment"]
+        assert settings["BRIDGE_OPS_HOST"] == ours[name]["ipv4_address"]
+        assert ours[name]["aliases"] == [f"{name}-private"]
+        for variable, store in ("BRIDGE_DATABASE_URL", "postgres"), ("BRIDGE_REDIS_URL", "redis"):
+            assert re.findall(r"@([\w-]+)", settings[variable]) == ours[store]["aliases"]
+
+
+def test_the_package_in_the_image_has_every_module_and_data_file():
+    """The other tests run on an editable install, which would hide a missing one."""
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    patterns = ["*.py", *wheel["package-data"]["*"]]
+    for package, folder in ("bridge", ROOT / "src/bridge"), ("bridge.db", ROOT / "db"):
+        for file in folder.rglob("*"):
+            if file.is_file() and file.suffix != ".pyc" and not file.name.startswith("."):
+                assert (
+                    ".".join([package, *file.parent.relative_to(folder).parts]) in wheel["packages"]
+                )
+                assert any(map(file.match, patterns)), file
 
 
 def test_the_image_is_not_root_and_copies_only_what_the_context_holds():

@@ -1,13 +1,17 @@
-"""The bridge and a stand-in for MonkeyCode's backend, behind `ops/nginx.conf` on real nginx."""
+"""The bridge and a stand-in for MonkeyCode, behind `ops/nginx.conf` on real nginx."""
 
 import asyncio
 import json
+import random
+import sys
+import zlib
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from websockets.asyncio.client import connect
-from websockets.asyncio.server import serve
 
+from tests.deployment.monkeycode import Ingress, Services
 from tests.deployment.programs import Nginx
 from tests.support import wire
 from tests.support.deployment import PUBLIC_URL
@@ -17,32 +21,39 @@ from tests.support.wire import API, Endpoint, eventually, http, listed, rest, up
 TASK_SOCKETS = "/api/v1/users/tasks/stream", "/api/v1/users/tasks/control"
 
 
+MIB = 1 << 20
+FORGED = {"X-Forwarded-For": "203.0.113.9", "X-Real-IP": "203.0.113.9", "X-Forwarded-Proto": "ftp"}
+# Linux has a whole loopback network, which tells the client's address from the proxies'.
+CLIENT = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"
+
+
+@pytest.fixture(scope="module")
+def ingress():
+    with Services() as services, Ingress(services) as server:
+        yield server
+
+
+def browser_at(nginx):
+    transport = httpx.AsyncHTTPTransport(verify=nginx.tls, local_address=CLIENT)
+    return httpx.AsyncClient(base_url=nginx.url, transport=transport, timeout=30, trust_env=False)
+
+
 @pytest.fixture
-async def backend():
-    """Answers a request with its path, and a message with itself and how its socket came."""
-
-    def answer(connection, request):
-        if request.path not in TASK_SOCKETS:
-            return connection.respond(200, f"backend {request.path}")
-        return None
-
-    async def echo(socket):
-        async for text in socket:
-            request = socket.request
-            await socket.send(json.dumps([request.path, request.headers["Cookie"], text]))
-
-    async with serve(echo, "127.0.0.1", 0, process_request=answer, close_timeout=0) as server:
-        yield server.sockets[0].getsockname()[1]
+async def browser(own, certificate, ingress):
+    """A client of a site where no instance runs, which MonkeyCode must not notice."""
+    nginx = own(Nginx(certificate, (free_port(), free_port()), ingress.port))
+    async with browser_at(nginx) as client:
+        yield client
 
 
 @pytest.fixture
-def site(private, own, certificate, backend):
+def site(private, own, certificate, ingress):
     """Two instances that speak plain HTTP, and take only nginx's word that a client used TLS."""
     deployment = private(count=0, allow_insecure_loopback=False, trusted_proxies="127.0.0.1")
     ports = free_port(), free_port()
     for instance in [deployment.launch(port=port) for port in ports]:
         instance.wait_until_started()
-    return SimpleNamespace(bridge=deployment, nginx=own(Nginx(certificate, ports, backend)))
+    return SimpleNamespace(bridge=deployment, nginx=own(Nginx(certificate, ports, ingress.port)))
 
 
 async def test_task_sockets_stay_open_beside_the_bridge_and_through_its_restart(site):
@@ -81,7 +92,7 @@ async def test_task_sockets_stay_open_beside_the_bridge_and_through_its_restart(
 async def test_only_the_endpoints_path_reaches_the_bridge_and_its_guards_hold(site):
     bridge, nginx, user = site.bridge, site.nginx, site.bridge.login()
     for path in "/", "/metrics", "/actors", "/readyz", f"{API}-old", "/api/v1/users/me":
-        assert (await http(nginx, "GET", path)).text == f"backend {path}"
+        assert (await http(nginx, "GET", path)).json()["path"].endswith(path)
 
     phone = await Endpoint.join(nginx, user, origin=PUBLIC_URL)
     renamed = await rest(nginx, user, "PATCH", f"/{phone.id}", json={"alias": "Phone"})
@@ -90,8 +101,59 @@ async def test_only_the_endpoints_path_reaches_the_bridge_and_its_guards_hold(si
 
     assert (await upgrade(nginx, user, origin="https://other.example")).status_code == 403
     assert (await upgrade(bridge.a, user)).status_code == 403
-    assert (await upgrade(nginx, headers={"X-Forwarded-For": "203.0.113.9"})).status_code == 401
+    async with browser_at(nginx) as browser:
+        assert (await browser.get(API, headers=FORGED)).status_code == 401
     (record,) = await eventually(
         lambda: bridge.records("endpoint.authentication_failed", reason="no_session")
     )
-    assert record["client"] == "127.0.0.1"
+    assert record["client"] == CLIENT
+
+
+async def test_each_of_monkeycodes_services_is_reached_with_the_clients_address(browser):
+    for path, served_as in {
+        "/console/tasks": "/frontend/console/tasks",
+        "/api/v1/users/me": "/backend/api/v1/users/me",
+        "/v1/models": "/backend/v1/models",
+        "/static/a.zip": "/backend/static/a.zip",
+        "/oss/bucket/头像 1.png": "/storage/bucket/头像 1.png",
+    }.items():
+        response = await browser.get(path, headers=FORGED)
+        assert response.headers["X-Ingress-Saw"] == f"{CLIENT} {CLIENT} https"
+        seen = response.json()
+        assert seen["path"] == served_as
+        assert seen["headers"]["host"] == browser.base_url.netloc.decode()
+        assert seen["headers"]["x-forwarded-for"] == f"{CLIENT}, 127.0.0.1"
+
+
+async def test_a_redirect_from_the_ingress_stays_on_tls(browser):
+    assert (await browser.get("/oss")).headers["Location"] == browser.base_url.join("/oss/")
+
+
+@pytest.mark.parametrize(("path", "mebibytes"), [("/api/", 10), ("/oss/", 100), ("/static/", 1024)])
+async def test_the_largest_uploads_arrive_whole_and_are_not_held_back(browser, path, mebibytes):
+    block, event, checksum = random.Random(0).randbytes(MIB), wire.new_id(), 0
+
+    async def blocks():
+        nonlocal checksum
+        for number in range(mebibytes):
+            if number == 1:  # This ends only once the upload's start has reached the service.
+                await browser.get("/v1/", params={"wait": event})
+            checksum = zlib.crc32(block, checksum)
+            yield block
+
+    length = {"Content-Length": str(mebibytes * MIB)}
+    response = await browser.put(f"{path}file?set={event}", content=blocks(), headers=length)
+    assert (response.json()["size"], response.json()["checksum"]) == (mebibytes * MIB, checksum)
+
+
+async def test_the_ingress_still_refuses_an_upload_past_its_limit(browser):
+    assert (await browser.put("/api/file", content=bytes(10 * MIB + 1))).status_code == 413
+
+
+async def test_a_streamed_response_arrives_piece_by_piece(browser):
+    event = wire.new_id()
+    async with browser.stream("POST", "/v1/chat", params={"wait": event}) as response:
+        lines = response.aiter_lines()
+        assert json.loads(await anext(lines))["path"] == "/backend/v1/chat"
+        await browser.get("/v1/", params={"set": event})
+        assert [line async for line in lines] == ["end"]
