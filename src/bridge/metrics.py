@@ -21,7 +21,7 @@ TASKS = (
         "fleet_reports",
         "drain",
     ),
-    *("main_port", "ops_port", "tls_reload", "memory_release"),
+    *("main_port", "ops_port", "tls_reload", "memory_release", "health_checks"),
     "worker",  # A whole process, which its parent replaces.
 )
 STORES = ("postgres", "redis", "sessions")

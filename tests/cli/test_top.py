@@ -29,7 +29,7 @@ async def test_once_merges_instances_and_puts_the_stuck_endpoint_first(bridge):
     done = run_bridge("top", "--once", bridge.a.ops_url, bridge.b.ops_url)
     assert (done.returncode, done.stderr) == (0, "")
     states, table = done.stdout.split("\n\n")
-    assert [line.split()[2] for line in states.splitlines()] == ["serving"] * 2
+    assert [line.split()[2] for line in states.splitlines() if line[0] != " "] == ["serving"] * 2
     _, first, *others = map(str.split, table.splitlines())
     assert first[:5] == ["2", "connection", user.id, phone.id, str(actors(bridge.b)[0]["depth"])]
     assert {row[0] for row in others} == {"1", "2"}
@@ -42,7 +42,8 @@ async def test_an_instance_with_suspended_users_is_not_shown_as_serving(private,
     async with suspended_user(private, own, redis) as instance:
         state, *facts = state_line(instance)
         assert state == "suspended" and "suspended users: 1" in facts
-    assert state_line(instance) == ["serving", "connections: 1", "actors: 4"]
+    state, *facts = state_line(instance)
+    assert state.startswith("serving") and facts == ["connections: 1", "actors: 4"]
 
 
 def test_a_port_may_be_named_in_any_usual_way(bridge):
@@ -92,7 +93,9 @@ def top_of_a_stand_in(own, **fields):
 
 
 def test_an_answer_cannot_write_escapes_or_markup(own):
-    assert "?[2J[/bold]" in top_of_a_stand_in(own, state="\x1b[2J[/bold]")
+    text = "\x1b[2J[/bold]"
+    shown = top_of_a_stand_in(own, state=text, findings=[{"level": text, "text": text}])
+    assert shown.count("?[2J[/bold]") == 3
 
 
 def test_the_state_line_counts_trouble_with_links(own):

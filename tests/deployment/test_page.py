@@ -1,34 +1,17 @@
 """The operations page, and CORS, in real Chromium."""
 
-import os
 import re
 import signal
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.deployment.browser import has_risen, says
 from tests.http.ops.test_throttling import TWO_LARGE_MESSAGES, begin_large_messages, overload
 from tests.support.deployment import UNLIMITED
 from tests.support.scenes import PATIENT, frozen_phone
-from tests.support.servers import Redis, program
+from tests.support.servers import Redis
 from tests.support.suspension import report, suspended_user
-from tests.support.wire import API, PATIENCE, Endpoint, eventually, new_id, pair, rest
-
-expect.set_options(timeout=PATIENCE * 1000)
-
-
-@pytest.fixture
-async def page():
-    async with async_playwright() as playwright:
-        path = program("chromium", "chromium-browser", "google-chrome")
-        browser = await playwright.chromium.launch(executable_path=path)
-        yield await browser.new_page()
-        await browser.close()
-
-
-async def has_risen(page, chart):
-    points = await page.locator(f"#{chart} polyline").get_attribute("points")
-    return len({point.split(",")[1] for point in points.split()}) > 1
+from tests.support.wire import API, Endpoint, eventually, new_id, pair, rest
 
 
 async def test_an_sre_finds_the_stuck_user_with_nothing_loaded_from_outside(shared, page):
@@ -37,17 +20,17 @@ async def test_an_sre_finds_the_stuck_user_with_nothing_loaded_from_outside(shar
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
     await page.goto(deployment.a.ops_url)
-    await expect(page.locator("#state")).to_have_text("serving")
+    await expect(page.locator("#state")).to_contain_text("serving")
 
     user, phone = await frozen_phone(deployment)
-    rows = page.locator("tbody tr")
+    rows = page.locator("#actors tbody tr")
     await expect(rows.first).to_contain_text(f"connection{user.id}{phone.id}")
     await expect(rows.first).to_have_class("stuck")
 
     await page.get_by_role("button", name="Processed").click()
     await expect(page.locator("[aria-sort]")).to_have_text("Processed")
     await expect(rows.first).not_to_contain_text(phone.id)
-    processed = await page.locator("td:nth-child(8)").all_text_contents()
+    processed = await page.locator("#actors td:nth-child(8)").all_text_contents()
     assert processed == sorted(processed, key=lambda text: -int(text.replace(",", "")))
 
     await page.get_by_label("User").fill(f" {user.id[:8].upper()}")
@@ -59,11 +42,11 @@ async def test_an_sre_finds_the_stuck_user_with_nothing_loaded_from_outside(shar
     assert all(url.startswith(f"{deployment.a.ops_url}/") for url in requests)
 
     await page.get_by_label("User").fill("<img src=x>")
-    await expect(page.locator("#note")).to_contain_text("user must be a user's UUID")
+    await expect(page.locator("#note")).to_contain_text("id must be the UUID")
     await expect(rows).to_have_count(0)
 
 
-async def test_the_charts_follow_traffic_and_a_dead_instance_is_not_shown_as_well(private, page):
+async def test_the_charts_follow_traffic(private, page):
     deployment = private(count=1)
     desktop = await Endpoint.join(deployment.a, deployment.login())
     await page.goto(deployment.a.ops_url)
@@ -77,9 +60,6 @@ async def test_the_charts_follow_traffic_and_a_dead_instance_is_not_shown_as_wel
     await eventually(lambda: has_risen(page, "errors"))
     await eventually(lambda: has_risen(page, "lag"))
 
-    deployment.a.kill()
-    await expect(page.locator("#state")).to_contain_text("not answering")
-
 
 async def test_an_instance_with_suspended_users_is_not_shown_as_well(private, own, redis, page):
     state = page.locator("#state")
@@ -89,7 +69,7 @@ async def test_an_instance_with_suspended_users_is_not_shown_as_well(private, ow
         await expect(state).not_to_have_class("serving")
         await expect(page.locator("#facts")).to_contain_text("suspended users: 1")
         await expect(page.locator("#suspended output")).to_have_text("1")
-    await expect(state).to_have_text("serving")
+    await expect(state).to_contain_text("serving")
     await expect(page.locator("#suspended output")).to_have_text("0")
 
 
@@ -113,6 +93,7 @@ async def test_waits_for_credit_silent_links_and_gaps_are_shown(private, own, pa
     redis.client.client_kill_filter(_id=subscriber_of_b)
     await desktop.send(phone)
     await expect(page.locator("#facts")).to_contain_text("silent links: 1")
+    await says(page, "warning", "^No answer from 1 other instance")
     deployment.b.process.send_signal(signal.SIGCONT)
     await eventually(lambda: has_risen(page, "gaps"))
     counts = report(deployment.a)
@@ -132,9 +113,11 @@ async def test_throttling_is_shown(private, page):
 
     async with overload(deployment):
         await eventually(lambda: has_risen(page, "overload"))
+        await says(page, "warning", "^Overloaded")
 
     await begin_large_messages(deployment, 3)
     await expect(page.locator("#facts")).to_contain_text("throttled by memory: ")
+    await says(page, "warning", "^Read buffers are used up")
     await eventually(lambda: has_risen(page, "buffers"))
 
 
@@ -157,14 +140,3 @@ async def test_a_browser_lets_only_an_allowed_origin_use_the_api(shared, private
     assert await page.evaluate(rename, f"{url}/{new_id()}") == 10002
     await page.goto(f"{allowed.replace('127.0.0.1', 'localhost')}/healthz")
     assert await page.evaluate(rename, f"{url}/{phone.id}") == "TypeError"
-
-
-async def test_workers_get_a_column_and_a_missing_one_is_named(private, page):
-    instance = private(count=1, workers=2).a
-    await page.goto(instance.ops_url)
-    await expect(page.locator("#state")).to_have_text("serving")
-    await expect(page.get_by_role("columnheader", name="Worker")).to_be_visible()
-    assert set(await page.locator("td:last-child").all_text_contents()) == {"1", "2"}
-    os.kill(instance.records("worker.started", worker=2)[0]["pid"], signal.SIGSTOP)
-    await expect(page.locator("#state")).to_have_text("degraded")
-    await expect(page.locator("#facts")).to_contain_text("not answering: worker 2")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
 
+from bridge.actors.incidents import Incidents
 from bridge.log_quota import LogQuota
 from bridge.logs import log
 from bridge.store.admin import HISTORY_RECORDS, MOST_TRACES, AdminStore, Record
@@ -36,6 +37,7 @@ class _Trace:
 class Journal:
     def __init__(self, store: AdminStore | None, process: str, logs_every_message: bool) -> None:
         self.traced: set[str] = set()  # Users.
+        self.incidents = Incidents()
         self.logs_every_message = logs_every_message
         self._store, self._process = store, process
         self._quota = LogQuota(LOGGED_FOR_ALL, LOGGED_FOR_A_USER, _log_left_out)
@@ -53,6 +55,7 @@ class Journal:
     def ended(self, event: str, user: str, machine: str, code: int, reason: str) -> None:
         """A connection has closed, or its upgrade or its hello was refused."""
         facts: Record = {"machine_id": machine or None, "code": code, "reason": reason}
+        self.incidents.add(event, code, reason, user, machine)
         if self._quota.admit(event, user):
             log.info(event, user=user, **facts)
         if user in self.traced:

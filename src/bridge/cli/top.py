@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--kind", help="only connection, directory, router or pubsub actors")
     parser.add_argument("--user", metavar="ID", help="only this user; the start of an id will do")
+    parser.add_argument("--id", help="only this user or machine; the start of an id will do")
     parser.add_argument("--limit", metavar="N", help="most rows (default: 50)")
     parser.add_argument(
         "--interval", metavar="SECONDS", type=float, default=1, help="between updates (default: 1)"

@@ -42,6 +42,8 @@ async def connect(socket: WebSocket[Any, Any, Any]) -> None:
         metrics.upgrades.of(str(denied.status)).value += 1
         if user:
             supervisor.journal.ended("upgrade.refused", user, "", denied.status, str(denied))
+        else:
+            supervisor.journal.incidents.add("upgrade.refused", denied.status, str(denied))
         http.refuse(denied.status, str(denied), denied.headers)
 
 
@@ -55,5 +57,7 @@ def _require_room(supervisor: Supervisor) -> None:
 @get(CONNECT_PATH)
 async def connect_without_upgrade(request: Request[Any, Any, Any]) -> None:
     """This usually means that a proxy has dropped the `Upgrade` header."""
-    await request.app.state.access.log_in(request.scope, checks_origin=True)
+    user, _ = await request.app.state.access.log_in(request.scope, checks_origin=True)
+    supervisor: Supervisor = request.app.state.supervisor
+    supervisor.journal.incidents.add("upgrade.refused", 400, _NOT_AN_UPGRADE, user)
     raise Denied(400, _NOT_AN_UPGRADE)

@@ -12,7 +12,9 @@ LOGIN_REFUSED = (
     "(percent-encode special characters in a password, such as % as %25)"
 )
 
+_REMEMBERED_SECONDS = 60.0
 _logged_at: dict[str, float] = {}
+_failed_at: dict[str, float] = {}
 
 
 class StoreUnavailable(Exception):
@@ -43,8 +45,14 @@ def all_failed(store: str, failures: Sequence[StoreUnavailable]) -> StoreUnavail
 def log_failure(failure: StoreUnavailable) -> None:
     """Log each distinct reason at most once in `LOG_INTERVAL`."""
     reason, now = str(failure), monotonic()
-    for old in [old for old, at in _logged_at.items() if now - at >= LOG_INTERVAL]:
-        del _logged_at[old]
-    if reason not in _logged_at:
+    for old in [old for old, at in _failed_at.items() if now - at >= _REMEMBERED_SECONDS]:
+        del _failed_at[old], _logged_at[old]
+    _failed_at[reason] = now
+    if reason not in _logged_at or now - _logged_at[reason] >= LOG_INTERVAL:
         _logged_at[reason] = now
         log.warning("store.failed", reason=reason)
+
+
+def recent_failures(seconds: float) -> list[str]:
+    """The distinct reasons, each of which names its store."""
+    return sorted(reason for reason, at in _failed_at.items() if monotonic() - at < seconds)

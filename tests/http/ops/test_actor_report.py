@@ -75,7 +75,10 @@ async def test_no_actor_is_missed_among_many(bridge):
 
 @pytest.mark.parametrize(
     "query",
-    ["sort=<b>", "limit=0", "limit=-1", "limit=1001", "limit=²", "kind=<b>", "user=<b>", "<b>=1"],
+    [
+        *("sort=<b>", "limit=0", "limit=-1", "limit=1001", "limit=²"),
+        *("kind=<b>", "user=<b>", "id=<b>", "<b>=1"),
+    ],
 )
 def test_a_bad_query_is_told_the_rule_and_is_not_quoted(bridge, query):
     response = get(bridge.a, f"/actors?{query}")

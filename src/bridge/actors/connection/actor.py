@@ -14,8 +14,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from bridge import metrics
-from bridge.actors import messages
-from bridge.actors.connection import close_reasons, states, valve
+from bridge.actors import close_reasons, messages
+from bridge.actors.connection import states, valve
 from bridge.actors.connection.deadlines import DeadlineTimer
 from bridge.actors.connection.inbound import Inbound
 from bridge.actors.connection.send_queue import WRITE_BYTES, QueueBudget, SendQueue

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
+from bridge.actors import close_reasons
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.frames import Problem
@@ -64,13 +65,13 @@ SETTLE = Deadline(lambda _: 4.0, CloseCode.TRY_AGAIN_LATER)
 STALL = Deadline(
     attrgetter("stall_timeout"),
     CloseCode.TRY_AGAIN_LATER,
-    reason="the endpoint stopped reading",
+    reason=close_reasons.STALLED,
     progress_checks=4,
 )
 PONG = Deadline(
     attrgetter("heartbeat_timeout"),
     CloseCode.INTERNAL_ERROR,
-    reason="the endpoint did not answer a ping in time",
+    reason=close_reasons.NO_PONG,
     progress_checks=1,
     upload_extensions=17,
 )

@@ -33,6 +33,8 @@ _SORT_KEYS = {sort[0]: sort for sort in SORTS}
 _HELP = "sort: [d]epth [b]ytes [o]ldest [h]igh water [p]rocessed [r]efused    [q]uit"
 _UUID, _SHORT_ID = 36, 8
 _UNBOUNDED = 1000
+_VERDICT_STYLES = {"serving": "", "serving with warnings": "yellow"}
+_FINDING_STYLES = {"problem": "red", "warning": "yellow"}
 
 
 class OpsPort(NamedTuple):
@@ -58,7 +60,9 @@ class OpsPort(NamedTuple):
     def ask(self, client: httpx.Client, query: Query) -> Report | str:
         """Return the instance's report, or a text that says why there is none."""
         try:
-            response = client.get(self.url, params=asdict(query))
+            # An older instance refuses a parameter that it does not know, even a blank one.
+            given = {name: value for name, value in asdict(query).items() if value}
+            response = client.get(self.url, params=given)
             return msgspec.json.decode(response.content, type=Report)
         except (httpx.HTTPError, UnicodeError) as error:
             return str(network_failure("no answer", error))
@@ -90,8 +94,10 @@ def watch(ports: list[OpsPort], query: Query, interval: float | None) -> bool:
             Live(console=console, screen=True, auto_refresh=False) as live,
         ):
             while True:
-                rows = min(query.limit, max(1, console.height - len(ports) - 3))
-                screen = _screen(ask_all(), query, console.width, rows)
+                answers = ask_all()
+                findings = sum(len(a.findings) for a in answers.values() if isinstance(a, Report))
+                rows = min(query.limit, max(1, console.height - len(ports) - findings - 3))
+                screen = _screen(answers, query, console.width, rows)
                 live.update(Group(Text(_HELP, "dim", no_wrap=True), screen), refresh=True)
                 if (key := next_key(interval)) == "q":
                     return True
@@ -123,6 +129,10 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
         name = f"{number}  {port.name}" if is_several else port.name
         if isinstance(answer, Report):
             states.append(_state_line(name, answer))
+            states += [
+                _plain(f"    {each.level}: {each.text}", _FINDING_STYLES.get(each.level, ""))
+                for each in answer.findings
+            ]
             rows += [(number, row) for row in answer.actors]
         else:
             states.append(_plain(f"{name}  {answer}", "red"))
@@ -148,12 +158,9 @@ def _screen(answers: Answers, query: Query, width: int, most_rows: int) -> Group
 
 
 def _state_line(name: str, report: Report) -> Text:
-    # The subscription can be up while users still wait for their recovery.
-    state = "suspended" if report.state == "serving" and report.suspended_users else report.state
-    state = "degraded" if state == "serving" and report.missing_workers else state
+    state = report.verdict or report.state
     troubles = {
         "workers": report.workers > 1 and report.workers,
-        "not answering": ", ".join(f"worker {number}" for number in report.missing_workers),
         **{f"throttled by {why}": count for why, count in report.throttled_connections.items()},
         "suspended users": report.suspended_users,
         "silent links": report.silent_links,
@@ -165,7 +172,7 @@ def _state_line(name: str, report: Report) -> Text:
     }
     facts = [f"connections: {report.connections}", f"actors: {report.matched}"]
     facts += [f"{label}: {count}" for label, count in troubles.items() if count]
-    return _plain("  ".join([name, state, *facts]), "" if state == "serving" else "red")
+    return _plain("  ".join([name, state, *facts]), _VERDICT_STYLES.get(state, "red"))
 
 
 def _size(size: int) -> str:

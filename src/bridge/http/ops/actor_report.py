@@ -13,17 +13,20 @@ from operator import attrgetter
 from time import monotonic
 from typing import Any, Self, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from bridge import metrics
+from bridge.actors.incidents import Incident
 from bridge.actors.runtime import Actor
 from bridge.actors.supervisor import Supervisor
+from bridge.http.ops.vitals import Monitor, Vitals
 
 T = TypeVar("T")
 
 SORTS = ("depth", "bytes", "oldest_age", "high_water", "processed", "refused")
 MOST_ROWS = 1000
 SLICE = 500
+_START_OF_ID = "[0-9a-f-]{0,36}"
 
 
 class BadQuery(Exception):
@@ -43,6 +46,11 @@ class Row(Struct, gc=False):
     worker: int = 1
 
 
+class Finding(Struct):
+    level: str  # "problem", "warning" or "notice".
+    text: str
+
+
 class Report(Struct):
     state: str
     connections: int
@@ -59,6 +67,10 @@ class Report(Struct):
     rest_rate_limited: int = 0
     workers: int = 1
     missing_workers: list[int] = []  # Those that did not answer.
+    verdict: str = ""
+    findings: list[Finding] = []  # The worst first.
+    incidents: list[Incident] = []
+    vitals: Vitals = field(default_factory=Vitals)
 
 
 class Query(Struct, frozen=True):
@@ -66,6 +78,7 @@ class Query(Struct, frozen=True):
     limit: int = 50
     kind: str = ""
     user: str = ""  # An id, or the start of one.
+    id: str = ""  # The same, for a user or a machine.
 
     @classmethod
     def from_text(cls, texts: Mapping[str, str]) -> Self:
@@ -82,9 +95,15 @@ class Query(Struct, frozen=True):
             raise BadQuery(f"limit must be a whole number from 1 to {MOST_ROWS}")
         if kind and kind not in metrics.ACTOR_KINDS:
             raise BadQuery(f"kind must be one of {', '.join(metrics.ACTOR_KINDS)}")
-        if not re.fullmatch("[0-9a-f-]{0,36}", user):
+        if not re.fullmatch(_START_OF_ID, user):
             raise BadQuery("user must be a user's UUID, or the start of one")
-        return cls(sort, int(limit), kind, user)
+        if not re.fullmatch(_START_OF_ID, either := given.get("id", "")):
+            raise BadQuery("id must be the UUID of a user or a machine, or its start, not a name")
+        return cls(sort, int(limit), kind, user, either)
+
+    def matches(self, actor: Actor[Any]) -> bool:
+        has_id = actor.user.startswith(self.id) or actor.machine.startswith(self.id)
+        return has_id and actor.user.startswith(self.user)
 
     @property
     def rank(self) -> Callable[[Row], Any]:
@@ -99,12 +118,13 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
         await asyncio.sleep(0)
 
 
-async def build_report(supervisor: Supervisor, query: Query) -> Report:
+async def build_report(supervisor: Supervisor, monitor: Monitor, query: Query) -> Report:
+    vitals = await monitor.read()
     first_rows: list[Row] = []
     matched = 0
     for kind in [query.kind] if query.kind else metrics.ACTOR_KINDS:
         async for actors in in_slices(list(supervisor.scheduler.kinds[kind].live)):
-            rows = [_row(actor) for actor in actors if actor.user.startswith(query.user)]
+            rows = [_row(actor) for actor in actors if query.matches(actor)]
             matched += len(rows)
             first_rows = heapq.nlargest(query.limit, first_rows + rows, key=query.rank)
     return Report(
@@ -120,6 +140,8 @@ async def build_report(supervisor: Supervisor, query: Query) -> Report:
         read_pauses=_by_reason(metrics.read_pauses),
         read_buffer_bytes=metrics.read_buffer_bytes.value,
         rest_rate_limited=metrics.rest_rate_limited.value,
+        incidents=supervisor.journal.incidents.listed(),
+        vitals=vitals,
     )
 
 

@@ -1,8 +1,5 @@
 """The Litestar app of the operations port. It only reads, and it has no login."""
 
-import base64
-import hashlib
-import re
 from contextlib import suppress
 from importlib.resources import files
 from ipaddress import ip_address
@@ -11,7 +8,7 @@ from urllib.parse import urlsplit
 
 from litestar import MediaType, Request, Response, get
 from litestar.datastructures import State
-from litestar.exceptions import HTTPException, PermissionDeniedException
+from litestar.exceptions import HTTPException, NotFoundException, PermissionDeniedException
 from litestar.types import ASGIApp
 
 from bridge.http.methods import build_app
@@ -19,23 +16,27 @@ from bridge.http.ops.actor_report import BadQuery, Query, Report
 from bridge.http.ops.source import Source
 from bridge.logs import log_crash
 
-_PAGE = (files("bridge.http.ops") / "page.html").read_text(encoding="utf-8")
-
-
-def _hash_of(tag: str) -> str:
-    (source,) = re.findall(f"<{tag}>(.*)</{tag}>", _PAGE, re.DOTALL)
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
+_FOLDER = files("bridge.http.ops") / "page"
+_FILES = {file.name: file.read_bytes() for file in _FOLDER.iterdir() if file.is_file()}
+_MEDIA_TYPES = {"css": "text/css", "js": "text/javascript"}
 _POLICY = (
-    f"default-src 'none'; script-src {_hash_of('script')}; style-src {_hash_of('style')}; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
 
 
 @get("/", media_type=MediaType.HTML, response_headers={"Content-Security-Policy": _POLICY})
-async def page() -> str:
-    return _PAGE
+async def page() -> bytes:
+    return _FILES["index.html"]
+
+
+@get("/page/{name:str}")
+async def page_file(request: Request[Any, Any, Any]) -> Response[bytes]:
+    name = request.path_params["name"]
+    media_type = _MEDIA_TYPES.get(name.rpartition(".")[2])
+    if name not in _FILES or not media_type:
+        raise NotFoundException
+    return Response(_FILES[name], media_type=media_type)
 
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
@@ -77,9 +78,9 @@ def _answer_failure(_request: Request[Any, Any, Any], error: Exception) -> Respo
 
 def create_ops_app(source: Source, ops_host: str) -> ASGIApp:
     return build_app(
-        [page, metrics, actors],
+        [page, page_file, metrics, actors],
         state=State({"source": source, "ops_host": ops_host}),
         before_request=_refuse_dns_rebinding,
         exception_handlers={Exception: _answer_failure},
-        response_headers={"X-Content-Type-Options": "nosniff"},
+        response_headers={"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"},
     )

@@ -3,14 +3,17 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec.structs import replace
 from prometheus_client.core import Metric
 
 from bridge import metrics
+from bridge.actors.incidents import ENDPOINTS_OF_A_KIND, Incident
 from bridge.http.ops.actor_report import Query, Report
+from bridge.http.ops.verdict import with_verdict
+from bridge.http.ops.vitals import Vitals
 
 _from_parent = itemgetter(0)
 
@@ -61,9 +64,12 @@ def _combine(families: list[Metric], rule: Callable[[list[float]], float]) -> Me
 
 
 def combine_reports(
-    answers: Mapping[int, Report | None], counts: list[Metric], query: Query
+    answers: Mapping[int, Report | None],
+    counts: list[Metric],
+    incidents: list[Incident],
+    query: Query,
 ) -> Report:
-    """`answers` is by worker. Totals since the start come from `counts`, which outlast a worker."""
+    """`answers` is by worker. `counts` outlast a worker, and `incidents` are the parent's own."""
     reports = {number: report for number, report in answers.items() if report}
     rows = [replace(row, worker=n) for n, report in reports.items() for row in report.actors]
     states = [report.state for report in reports.values()]
@@ -78,7 +84,7 @@ def combine_reports(
     throttled = Counter(dict.fromkeys(metrics.THROTTLE_REASONS, 0))
     for by_reason in values("throttled_connections"):
         throttled.update(by_reason)
-    return Report(
+    combined = Report(
         state=min(states, key=_STATES_WORST_FIRST.index, default="unsubscribed"),
         connections=sum(values("connections")),
         matched=sum(values("matched")),
@@ -93,4 +99,36 @@ def combine_reports(
         rest_rate_limited=total("rest_rate_limited"),
         workers=len(answers),
         missing_workers=sorted(answers.keys() - reports.keys()),
+        incidents=_combine_incidents([incidents, *values("incidents")]),
+        vitals=_combine_vitals(values("vitals") or [Vitals()]),
     )
+    return with_verdict(combined)
+
+
+def _combine_incidents(processes: list[list[Incident]]) -> list[Incident]:
+    by_age = attrgetter("age")
+    kinds: dict[tuple[str, str], list[Incident]] = {}
+    for each in sorted((each for listed in processes for each in listed), key=by_age):
+        kinds.setdefault((each.event, each.reason), []).append(each)
+    combined = []
+    for alike in kinds.values():
+        endpoints: dict[object, Any] = {}
+        for one in sorted((one for each in alike for one in each.endpoints), key=by_age):
+            endpoints.setdefault((one.user, one.machine_id), one)
+        count, recent = sum(each.count for each in alike), sum(each.recent for each in alike)
+        latest = [*endpoints.values()][:ENDPOINTS_OF_A_KIND]
+        combined.append(replace(alike[0], count=count, recent=recent, endpoints=latest))
+    return combined
+
+
+def _combine_vitals(workers: list[Vitals]) -> Vitals:
+    def union(lists: Iterable[list[str]]) -> list[str]:
+        return sorted({text for texts in lists for text in texts})
+
+    # Every other field shows the worker that is worst off.
+    rules: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(("connections_limit", "crashes", "failed_messages"), sum),
+        **dict.fromkeys(("crashing", "store_failures"), union),
+    }
+    fields = Vitals.__struct_fields__
+    return Vitals(*(rules.get(name, max)(map(attrgetter(name), workers)) for name in fields))

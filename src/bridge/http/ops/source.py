@@ -9,6 +9,8 @@ from prometheus_client.core import Metric
 from bridge.actors.supervisor import Supervisor
 from bridge.http.ops.actor_report import Query, Report, build_report
 from bridge.http.ops.prometheus import as_text, read_counts, read_gauges
+from bridge.http.ops.verdict import with_verdict
+from bridge.http.ops.vitals import Monitor
 from bridge.http.transport.listener import Certificate
 
 
@@ -23,6 +25,9 @@ class OwnProcess:
     supervisor: Supervisor
     tls: Certificate | None
 
+    def __post_init__(self) -> None:
+        self._monitor = Monitor(self.supervisor)
+
     async def gauges(self) -> list[Metric]:
         return await read_gauges(self.supervisor, self.tls)
 
@@ -32,4 +37,4 @@ class OwnProcess:
         return text + as_text(read_counts())
 
     async def report(self, query: Query) -> Report:
-        return await build_report(self.supervisor, query)
+        return with_verdict(await build_report(self.supervisor, self._monitor, query))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from prometheus_client.core import Metric
 
 from bridge import metrics
+from bridge.actors.incidents import Incidents
 from bridge.actors.restarts import CrashHistory
 from bridge.actors.supervisor import SHUTDOWN_SECONDS
 from bridge.http.ops.actor_report import Query, Report
@@ -40,6 +41,7 @@ class Pool:
         self._stopping = asyncio.Event()
         self._ended_counts: list[Metric] = []  # What the workers that have ended had counted.
         self._gauges: list[Metric] = []
+        self._incidents = Incidents()
 
     async def run(self) -> None:
         """Runs until cancelled. Raises the cause if a worker ends before any has started."""
@@ -73,6 +75,7 @@ class Pool:
                 raise cause
             delay = history.note_crash()
             metrics.task_crashes.of("worker").value += 1
+            self._incidents.add("worker.ended", None, str(cause))
             log.error("worker.ended", worker=number, reason=str(cause), replaced_in=delay)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay)
@@ -120,4 +123,4 @@ class Pool:
         children = dict(self._children)
         answers = await asyncio.gather(*(child.report(query) for child in children.values()))
         reports = dict.fromkeys(range(1, self.size + 1)) | dict(zip(children, answers, strict=True))
-        return combine_reports(reports, self._counts(), query)
+        return combine_reports(reports, self._counts(), self._incidents.listed(), query)

@@ -4,6 +4,8 @@ from bridge.protocol.codes import CloseCode
 
 LOST = 1006, "the link ended without a close frame"
 BY_ENDPOINT = "the endpoint closed it"
+STALLED = "the endpoint stopped reading"
+NO_PONG = "the endpoint did not answer a ping in time"
 UNREAD_ERRORS = "the endpoint left too many errors unread"
 
 BY_CODE = {
