@@ -103,7 +103,7 @@ async def test_an_outage_greys_the_figures_and_leaves_a_gap_in_the_charts(privat
 
 async def test_workers_with_thousands_of_connections(private, page):
     raise_file_limit()
-    settings = UNLIMITED | {"stall_timeout": 2, "heartbeat_interval": 600, "lease_ttl": 900}
+    settings = UNLIMITED | {"stall_timeout": 8, "heartbeat_interval": 600, "lease_ttl": 900}
     deployment = private(count=1, workers=2, log_level="info", **settings)
     instance, state = deployment.a, page.locator("#state")
     _, phone = await frozen_phone(deployment)

@@ -1,9 +1,10 @@
 """The verdict of `/actors` names the store or task at fault, and the incidents stay bounded."""
 
 import asyncio
+from contextlib import closing
 
 from bridge.actors.incidents import ENDPOINTS_OF_A_KIND, Incidents
-from tests.support.deployment import BRISK
+from tests.support.deployment import BRISK, Development
 from tests.support.redis_cluster import RedisCluster
 from tests.support.sabotage import BROKEN, COMMAND
 from tests.support.scenes import get
@@ -22,6 +23,12 @@ async def has_only(instance, *starts):
         return len(found) == len(starts) and all(map(str.startswith, found, starts))
 
     await eventually(holds, 30)
+
+
+async def test_bridge_dev_is_judged_too(own):
+    instance = own(closing(Development())).a
+    await eventually(lambda: report(instance)["verdict"] == "serving")
+    assert report(instance)["findings"] == report(instance)["incidents"] == []
 
 
 async def test_an_idle_instance_names_the_one_store_that_is_away(private, own):

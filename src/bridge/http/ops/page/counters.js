@@ -20,7 +20,8 @@ const STORES = { postgres: "PostgreSQL", redis: "Redis", sessions: "session Redi
 
 // By metric. Each gives the name of a series, or nothing for a success.
 const NAMES = {
-  messages_total: ({ result }) => !["delivered", "forwarded"].includes(result) && `Message: ${result}`,
+  messages_total: ({ result }) =>
+    !["delivered", "forwarded"].includes(result) && `Message: ${result}`,
   upgrades_total: ({ status }) => status !== "101" && `Upgrade refused: ${status}`,
   handshakes_total: ({ outcome }) => outcome !== "welcomed" && `Hello: ${outcome}`,
   closes_total: ({ code }) => `Close: ${CLOSES[code] ?? code}`,
@@ -45,7 +46,10 @@ function parse(text) {
 export function readCounters(text, time) {
   const series = parse(text);
   const sum = (name, isWanted = () => true) =>
-    series.reduce((all, one) => all + (one.name === name && isWanted(one.labels) ? one.value : 0), 0);
+    series.reduce(
+      (all, one) => all + (one.name === name && isWanted(one.labels) ? one.value : 0),
+      0,
+    );
   const named = new Map();
   let errors = 0;
   for (const one of series) {

@@ -9,7 +9,8 @@ export function size(bytes) {
   return bytes < 2 ** 20 ? `${number(bytes / 1024)} KiB` : `${number(bytes / 2 ** 20)} MiB`;
 }
 
-export const age = (seconds) => (seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`);
+export const age = (seconds) =>
+  seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`;
 
 export const ago = (seconds) =>
   seconds < 120 ? `${Math.floor(seconds)} s ago` : `${Math.floor(seconds / 60)} min ago`;

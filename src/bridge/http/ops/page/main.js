@@ -13,12 +13,17 @@ const DEFAULT_SORT = "depth";
 const now = () => Date.now() / 1000;
 const sortButtons = [...document.querySelectorAll("th button")];
 let answeredAt = null;
+let isPaused = false; // From when the tab is hidden until its next request has ended.
 
 // The view. The instance filters and sorts, since it sends only the first rows.
 
 function view() {
   const sort = $("[aria-sort] button").value;
-  const all = { id: $("#id").value, kind: $("#kind").value, sort: sort === DEFAULT_SORT ? "" : sort };
+  const all = {
+    id: $("#id").value,
+    kind: $("#kind").value,
+    sort: sort === DEFAULT_SORT ? "" : sort,
+  };
   return `${new URLSearchParams(Object.entries(all).filter(([, value]) => value))}`;
 }
 
@@ -92,12 +97,14 @@ async function update() {
 // A request may hang, and a hidden tab makes none, so age alone also makes the figures old.
 function checkAge() {
   if (answeredAt && now() - answeredAt > STALE_SECONDS) {
-    showStale(document.hidden ? "paused" : "not answering");
+    showStale(isPaused ? "paused" : "not answering");
   }
 }
 
 async function poll() {
-  if (!document.hidden) await update();
+  const isHidden = document.hidden;
+  if (!isHidden) await update();
+  isPaused = isHidden;
   setTimeout(poll, POLL_SECONDS * 1000);
 }
 
