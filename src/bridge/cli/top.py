@@ -1,6 +1,7 @@
 """`bridge top`: shows the deepest mailboxes of one or more instances, live in a terminal."""
 
 import argparse
+from itertools import starmap
 
 from bridge.cli import EXIT_FAILURE, EXIT_USAGE, CommandError
 from bridge.cli.shared.server_options import add_settings, one_line_errors, read_settings
@@ -43,30 +44,33 @@ def run(arguments: argparse.Namespace) -> int:
         query = Query.from_text({n: getattr(arguments, n) or "" for n in Query.__struct_fields__})
     except BadQuery as error:
         raise CommandError(f"--{error}", EXIT_USAGE) from None
-    texts = arguments.urls + (_all_ports(arguments) if arguments.all else [])
-    with one_line_errors():
-        texts = texts or [read_variable(variable("ops_port")) or str(Settings.ops_port)]
+    texts, listed = arguments.urls, _ops_urls(arguments) if arguments.all else {}
+    if not (texts or listed):
+        with one_line_errors():
+            texts = [read_variable(variable("ops_port")) or str(Settings.ops_port)]
     try:
-        ports = list(dict.fromkeys(map(OpsPort.from_text, texts)))
+        ports = [*map(OpsPort.from_text, texts), *starmap(OpsPort.of_instance, listed.items())]
     except ValueError:
         rule = "name an operations port like http://10.0.0.5:9464, 10.0.0.5 or 9464"
         raise CommandError(rule, EXIT_USAGE) from None
-    is_complete = watch(ports, query, None if arguments.once else arguments.interval)
+    interval = None if arguments.once else arguments.interval
+    is_complete = watch(list(dict.fromkeys(ports)), query, interval)
     return 0 if is_complete else EXIT_FAILURE
 
 
-def _all_ports(arguments: argparse.Namespace) -> list[str]:
+def _ops_urls(arguments: argparse.Namespace) -> dict[str, str]:
+    """Of every live instance, by its name."""
     import asyncio
 
     from bridge.server.admin import Admin
 
-    async def list_ports(settings: Settings) -> list[str]:
+    async def list_urls(settings: Settings) -> dict[str, str]:
         with Admin(settings).connected() as admin:
-            return [view.ops_url for view in await admin.instances()]
+            return {view.instance: view.ops_url for view in await admin.instances()}
 
     with one_line_errors():
         settings = read_settings(arguments)
         settings.require("redis_url", why="is required for --all")
-        if urls := asyncio.run(list_ports(settings)):
+        if urls := asyncio.run(list_urls(settings)):
             return urls
     raise CommandError("no instance is running on this Redis with this prefix")

@@ -31,6 +31,10 @@ class Identity(NamedTuple):
         return cls(f"{name.lower()}-{secrets.token_hex(3)}", url, int(time.time() * 1000))
 
 
+def is_on_this_host(instance: str) -> bool:
+    return instance.rpartition("-")[0] == socket.gethostname().lower()
+
+
 def _address_of(host_name: str) -> str:
     """A container's name is known only inside it, but its address can be reached from outside."""
     with suppress(OSError):

@@ -10,7 +10,8 @@ import termios
 import tty
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
 from typing import NamedTuple, Self
 
 import httpx
@@ -22,6 +23,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bridge.http.ops.actor_report import SORTS, Query, Report, Row
+from bridge.server.fleet import is_on_this_host
 from bridge.settings import KIB, MIB, Settings
 from bridge.store.errors import network_failure
 
@@ -40,6 +42,7 @@ _FINDING_STYLES = {"problem": "red", "warning": "yellow"}
 class OpsPort(NamedTuple):
     url: httpx.URL
     name: str  # This is shown, so it leaves out any password.
+    obstacle: str = ""  # Why it cannot be asked at all.
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -57,8 +60,20 @@ class OpsPort(NamedTuple):
         url = url.copy_with(path=f"{folder}/actors", query=None, fragment=None)
         return cls(url, url.netloc.decode() + folder)
 
+    @classmethod
+    def of_instance(cls, instance: str, ops_url: str) -> Self:
+        """Another host's loopback address would lead to this host's instance, or to none."""
+        port = cls.from_text(ops_url)
+        with suppress(ValueError):
+            if ip_address(port.url.host).is_loopback and not is_on_this_host(instance):
+                obstacle = "listens only on its own host's loopback; set its BRIDGE_OPS_HOST"
+                return cls(port.url, instance, obstacle)
+        return port
+
     def ask(self, client: httpx.Client, query: Query) -> Report | str:
         """Return the instance's report, or a text that says why there is none."""
+        if self.obstacle:
+            return self.obstacle
         try:
             # An older instance refuses a parameter that it does not know, even a blank one.
             given = {name: value for name, value in asdict(query).items() if value}
