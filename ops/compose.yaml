@@ -74,7 +74,7 @@ services:
   redis:
     image: redis:7-alpine
     networks: {default: {aliases: [redis-private]}}
-    # Every key expires soon, so nothing is saved to disk.
+    # Instances write their leases again after a restart, so nothing is saved to disk.
     command: [redis-server, --save, "", --maxmemory-policy, noeviction, --requirepass, "${STORE_PASSWORD}"]
     restart: unless-stopped
 

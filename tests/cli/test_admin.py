@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import signal
 import time
 from contextlib import ExitStack
 
 import pytest
 
-from bridge.store.admin import HISTORY_RECORDS, MOST_TRACES
+from bridge.store.admin import ENTRY_SECONDS, HISTORY_RECORDS, MOST_TRACES
 from tests.support.deployment import COOKIE_MARKER, MARKER, UNLIMITED
 from tests.support.process import Bridge, run_bridge
 from tests.support.wire import Endpoint, eventually, new_id, pair, rest
@@ -27,6 +28,12 @@ def name_of(instance):
     return instance.records("bridge.started")[0]["instance"]
 
 
+def key_of(deployment, ending):
+    """In a cluster, the prefix is followed by a partition's tag."""
+    (key,) = deployment.redis.client.scan_iter(f"{deployment.prefix}:*{ending}")
+    return key
+
+
 async def tracing(own, deployment, user, *words):
     trace = Bridge("admin", "trace", "--user", user.id, *words, **deployment.settings)
     own(ExitStack()).callback(trace.kill)
@@ -42,7 +49,8 @@ def traced(trace, **facts):
 async def test_instances_are_listed_found_by_top_and_drained(private):
     deployment = private(count=1, drain_seconds=1, log_level="info")
     several, single = deployment.add_instance(workers=2), deployment.a
-    desktop, phone = await pair(deployment)
+    user = deployment.login()
+    desktop, phone = await pair(deployment, user)
 
     async def listed():
         views = await admin(deployment, "instances", "--json")
@@ -68,8 +76,29 @@ async def test_instances_are_listed_found_by_top_and_drained(private):
     await eventually(lambda: len(several.records("bridge.draining")) == 2)
     await desktop.reaches(desktop)
 
+    async def history():
+        return (await admin(deployment, "user", user.id, "--json"))["history"]
+
+    await eventually(history)
     several.kill()
     await eventually(lambda: shows({name_of(single): ("serving", 1, 1)}), 20)
+
+    # The history still names the instance, as its log does, though it has left the list.
+    (close,) = await history()
+    assert (close["code"], close["instance"]) == (1012, name_of(several))
+    assert close["worker"] is not None
+
+
+async def test_top_does_not_take_this_hosts_instance_for_one_on_another_hosts_loopback(private):
+    deployment = private(count=1, log_level="info")
+    await eventually(lambda: admin(deployment, "instances", "--json"))
+    redis, key = deployment.redis.client, key_of(deployment, "processes")
+    status = json.loads(redis.hvals(key)[0].partition(" ")[2]) | {"instance": "elsewhere-0a1b2c"}
+    redis.hset(key, "other", f"{int(time.time() + 600) * 1000} {json.dumps(status)}")
+
+    top = await admin(deployment, "--all", "--once", command="top", status=1)
+    assert "elsewhere-0a1b2c  listens only on its own host's loopback" in top
+    assert top.count("connections: 0") == 1
 
 
 async def test_a_user_shows_where_endpoints_are_and_why_they_closed(private):
@@ -100,7 +129,7 @@ async def test_a_user_shows_where_endpoints_are_and_why_they_closed(private):
     assert len(history) == HISTORY_RECORDS and {r["code"] for r in history} == {1000, 4002, 1008}
     text = await admin(deployment, "user", user.id)
     assert "profile.platform must be one of" in text and "this endpoint is revoked" in text
-    assert 0 < deployment.redis.client.ttl(f"{deployment.prefix}:{{{user.id}}}:history") <= 86400
+    assert 0 < deployment.redis.client.ttl(key_of(deployment, f"{user.id}}}:history")) <= 86400
     assert "UUID" in await admin(deployment, "user", "alice", status=2)
 
 
@@ -129,7 +158,7 @@ async def test_a_trace_follows_one_user_on_all_instances_and_ends_by_itself(priv
     await admin(deployment, "trace", "--user", user.id, "--seconds", "0.5")
 
     def is_traced():
-        statuses = deployment.redis.client.hvals(f"{deployment.prefix}:processes")
+        statuses = deployment.redis.client.hvals(key_of(deployment, "processes"))
         return any('"traces":[]' not in status for status in statuses)
 
     await eventually(lambda: not is_traced(), 20)
@@ -151,6 +180,17 @@ async def test_a_flood_is_counted_in_a_trace_and_traces_are_limited(private, own
 
     await asyncio.gather(*(tracing(own, deployment, user) for _ in range(MOST_TRACES - 1)))
     assert "the limit" in await admin(deployment, "trace", "--user", user.id, status=1)
+
+
+async def test_a_trace_that_has_lapsed_fails_and_so_hides_no_gap(private, own):
+    deployment = private(log_level="info")
+    trace = await tracing(own, deployment, deployment.login())
+    trace.process.send_signal(signal.SIGSTOP)
+    await asyncio.sleep(ENTRY_SECONDS + 0.1)
+    trace.process.send_signal(signal.SIGCONT)
+    assert await asyncio.to_thread(trace.process.wait, 20) == 1
+    # If it was stopped during a call to Redis, that call's timeout is noticed first.
+    assert "lapsed" in trace.stderr() or "BRIDGE_REDIS_URL" in trace.stderr()
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ async def test_the_documented_rights_are_enough(least):
     await asyncio.sleep(1.5)  # For the calls of a heartbeat too.
     assert (await listed(least.a, user))[phone.id]["online"]
     assert [each.metric("bridge_store_errors_total") for each in least.instances] == [0, 0]
-    assert run_bridge("check", **least.settings).returncode == 0
+    trace = "admin", "trace", "--user", user.id, "--seconds", "0.5"
+    for command in ("check",), ("admin", "user", user.id), trace:
+        assert run_bridge(*command, **least.settings).returncode == 0
 
 
 async def test_check_fails_without_any_one_of_the_documented_rights(least, postgres):

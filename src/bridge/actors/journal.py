@@ -35,11 +35,12 @@ class _Trace:
 
 
 class Journal:
-    def __init__(self, store: AdminStore | None, process: str, logs_every_message: bool) -> None:
+    def __init__(self, store: AdminStore | None, logs_every_message: bool) -> None:
         self.traced: set[str] = set()  # Users.
         self.incidents = Incidents()
         self.logs_every_message = logs_every_message
-        self._store, self._process = store, process
+        self.place: Record = {}  # The instance and worker, which each stored record names.
+        self._store = store
         self._quota = LogQuota(LOGGED_FOR_ALL, LOGGED_FOR_A_USER, _log_left_out)
         self._traces: dict[str, _Trace] = {}
         self._histories: dict[str, deque[Record]] = {}  # Not written yet.
@@ -98,7 +99,7 @@ class Journal:
                 trace.skipped += count - taken
 
     def _record(self, event: str, facts: Record) -> Record:
-        return {"at": int(time.time() * 1000), "event": event, "process": self._process, **facts}
+        return {"at": int(time.time() * 1000), "event": event, **self.place, **facts}
 
     async def write_traces(self, store: AdminStore) -> None:
         while True:

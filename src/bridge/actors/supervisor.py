@@ -56,9 +56,7 @@ class Supervisor:
         self._crashes: defaultdict[str, CrashHistory] = defaultdict(CrashHistory)
         self._tasks: list[asyncio.Task[None]] = []
         heartbeat = Heartbeat(settings, stores, self._last_seen)
-        self.journal = journal = Journal(
-            stores.admin, self.process_id, settings.log_level == "debug"
-        )
+        self.journal = journal = Journal(stores.admin, settings.log_level == "debug")
         shared = Shared(
             *(settings, self.process_id, self.scheduler, stores, self._writer, self._last_seen),
             *(self.limiter, self.valve, self.queue_budget, Outcomes(journal), journal),

@@ -5,6 +5,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from time import monotonic
 from typing import NoReturn
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ from bridge.store.redis.partitions import open_partition, partition_clients
 
 # An instance has the first of these states that any of its workers has.
 _STATES = ("stopping", "draining", "unsubscribed", "serving")
+_LAPSED = "the trace lapsed while this command was stopped or its output unread; write it to a file"
 
 
 class CannotDo(Exception):
@@ -91,19 +93,22 @@ class Admin:
             roster = await PostgresRegistry(database).load(user, revoked=True)
         keys, client = self._clients[partition_number(user, len(self._clients))]
         presence = await open_partition(client, keys, self._settings.lease_ttl).leases.read(user)
-        locate, endpoints = await self._locator(), []
+        processes, endpoints = await self._store.processes(), []
         for machine, row in roster.endpoints.items():
             lease = presence.leases.get(machine)
             facts = {name: getattr(row, name, None) for name in EndpointFacts.__struct_fields__}
             facts["last_seen_at"] = max(row.last_seen_at, lease.seen_at if lease else 0)
             if lease and rules.is_online(roster, machine, lease):
                 process = lease.instance.partition("-")[0]
-                facts |= {"status": "online", "connected_at": lease.since, **locate(process)}
+                facts |= {"status": "online", "connected_at": lease.since}
+                if status := processes.get(process):
+                    facts |= {"instance": status.instance, "worker": status.worker}
+                else:
+                    facts["instance"] = f"{process} (ended)"
             elif row.status == "active":
                 facts["status"] = "offline"
             endpoints.append(EndpointFacts(**facts))  # type: ignore[arg-type]
-        history = [_located(record, locate) for record in await self._store.history(user)]
-        return UserView(user, endpoints, history)
+        return UserView(user, endpoints, await self._store.history(user))
 
     async def drain(self, name: str) -> InstanceView:
         """Returns once the instance has begun. `name` may be the start of one."""
@@ -132,14 +137,15 @@ class Admin:
         store, trace = self._store, secrets.token_hex(8)
         if sum(bool(command.trace) for command in (await store.commands()).values()) >= MOST_TRACES:
             raise CannotDo(f"{MOST_TRACES} traces are running, which is the limit")
-        locate = await self._locator()
 
         async def keep_alive() -> None:
-            nonlocal locate
             while True:
+                renewed_at = monotonic()
                 await store.put_command(trace, Command(trace=user))
                 await asyncio.sleep(REPORT_SECONDS)
-                locate = await self._locator()
+                # The instances have stopped tracing by now, so going on would hide a gap.
+                if monotonic() - renewed_at > ENTRY_SECONDS:
+                    raise CannotDo(_LAPSED)
 
         async def announce() -> None:
             for _ in range(round(ENTRY_SECONDS / 0.1)):
@@ -151,7 +157,7 @@ class Admin:
 
         async def pass_on(records: AsyncIterator[Record]) -> None:
             async for record in records:
-                show(_located(record, locate))
+                show(record)
 
         try:
             async with store.following(trace) as records, asyncio.TaskGroup() as tasks:
@@ -160,18 +166,3 @@ class Admin:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         raise AssertionError("the tasks never end")
-
-    async def _locator(self) -> Callable[[str], Record]:
-        """Names a process's instance and worker. A process that has ended keeps its own id."""
-        processes = await self._store.processes()
-
-        def locate(process: str) -> Record:
-            if status := processes.get(process):
-                return {"instance": status.instance, "worker": status.worker}
-            return {"instance": f"{process} (ended)", "worker": None}
-
-        return locate
-
-
-def _located(record: Record, locate: Callable[[str], Record]) -> Record:
-    return record | locate(str(record.pop("process")))

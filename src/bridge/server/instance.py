@@ -52,6 +52,7 @@ class Server:
         self, stores: Stores, identity: Identity, may_accept: MayAccept | None = None
     ) -> AsyncIterator[OwnProcess]:
         self.supervisor = supervisor = Supervisor(self._settings, stores)
+        supervisor.journal.place = {"instance": identity.instance, "worker": identity.worker}
         if self._tls:
             on_signal(signal.SIGHUP, self._tls.reload_requested.set)
             supervisor.supervise("tls_reload", self._tls.watch)
