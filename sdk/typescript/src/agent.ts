@@ -1,6 +1,7 @@
 /** `Agent`: an endpoint that sends messages, runs handlers, and reconnects by itself. */
 
 import type { NotDelivered, Stopped, Unreachable } from "./errors.js";
+import { hide } from "./internal/access.js";
 import { Connector, type ConnectorOptions } from "./internal/connector.js";
 import { Exchange } from "./internal/exchange.js";
 import { loadMachineId } from "./internal/identity.js";
@@ -58,6 +59,7 @@ export class Agent {
 
   /** Throws `Misconfigured`. */
   constructor(private readonly options: AgentOptions) {
+    hide(this, "options");
     this.exchange = new Exchange(new Log(options.log));
     this.connector = new Connector(options, this.exchange);
     this.timeoutsMs = new Map(Object.entries(options.timeoutsMs ?? {}));

@@ -31,6 +31,7 @@ export class Access {
     this.apiUrl = readUrl(unquote(url ?? "")) + API_PATH;
     this.socketUrl = `${this.apiUrl.replace(/^http/, "ws")}/connect`;
     this.setCookie(cookie);
+    hide(this, "headers");
   }
 
   setCookie(cookie: string | undefined): void {
@@ -44,6 +45,11 @@ export class Access {
     }
     this.headers = { Cookie: `${SESSION_COOKIE}=${value}` };
   }
+}
+
+/** Keeps a field that holds the cookie out of `console.log` and `JSON.stringify`. */
+export function hide(owner: object, field: string): void {
+  Object.defineProperty(owner, field, { enumerable: false });
 }
 
 function readUrl(url: string): string {

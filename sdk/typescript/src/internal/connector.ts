@@ -2,11 +2,11 @@
 
 import { Stopped, Unreachable } from "../errors.js";
 import type { Endpoint, Limits, State } from "../types.js";
-import { Access, type AccessOptions } from "./access.js";
+import { Access, type AccessOptions, hide } from "./access.js";
 import { Connection } from "./connection.js";
 import type { Exchange } from "./exchange.js";
 import { type IdentityOptions, readProfile } from "./identity.js";
-import { type Backoff, backoffDelay, DEFAULT_BACKOFF, type Reason } from "./reconnect.js";
+import { type Backoff, backoffDelay, type Reason, readBackoff } from "./reconnect.js";
 import { after, type Cancel, Notifier } from "./waiting.js";
 import { WakeWatch } from "./wake.js";
 
@@ -45,9 +45,10 @@ export class Connector {
     private readonly options: ConnectorOptions,
     private readonly exchange: Exchange,
   ) {
+    hide(this, "options");
     this.access = new Access(options);
     this.profile = readProfile(options);
-    this.backoff = { ...DEFAULT_BACKOFF, ...options.backoff };
+    this.backoff = readBackoff(options.backoff);
     this.wake.ticked.listen(() => exchange.streams.tick());
     this.wake.woke.listen(() => this.cancelRetry && this.retryAfter(0));
   }

@@ -23,7 +23,10 @@ export class Log {
   failure(what: string, error: unknown): void {
     const { name, message, stack } =
       error instanceof Error ? error : { name: typeof error, message: "", stack: "" };
-    const calls = (stack ?? "").replace(message, "").match(/^\s+at .*$/gm) ?? [];
+    // A stack begins with the error's first text. If that has been changed, its end is unknown.
+    const head = message ? `: ${message}\n` : `${name}\n`;
+    const start = stack?.indexOf(head) ?? -1;
+    const calls = (start >= 0 && stack?.slice(start + head.length).match(/^ +at .*$/gm)) || [];
     this.warn([`${what} threw ${name}`, ...calls].join("\n"));
   }
 

@@ -13,7 +13,10 @@ export interface Backoff {
   resetAfterMs: number;
 }
 
-export const DEFAULT_BACKOFF: Backoff = { firstMs: 500, longestMs: 30_000, resetAfterMs: 60_000 };
+export function readBackoff(given: Partial<Backoff> = {}): Backoff {
+  const { firstMs = 500, longestMs = 30_000, resetAfterMs = 60_000 } = given;
+  return { firstMs, longestMs, resetAfterMs };
+}
 
 const LONGEST_RETRY_AFTER_SECONDS = 300;
 
