@@ -81,8 +81,6 @@ FAULTS = {
     "a hidden size": (lambda s: s.data(1, 2054, [{"x": "x" * 5000}]), "protocol_violation"),
     "no object": (lambda s: s.data(1, 2054, [1]), "protocol_violation"),
     "no count": (lambda s: s.send("end"), "protocol_violation"),
-    "offline": (lambda s: s.line.show(view(PEER, online=False)), "peer_offline"),
-    "revoked": (lambda s: s.line.show(), "peer_offline"),
 }
 
 
@@ -113,6 +111,39 @@ async def test_a_changed_peer_is_asked_whether_it_still_has_the_stream(reading):
     await script.send("abort", error={"code": "unknown_stream", "message": "restarted"})
     with pytest.raises(StreamBroken, match="unknown_stream"):
         await task
+
+
+@pytest.mark.parametrize("views", [[], [view(PEER, online=False)]])
+async def test_a_late_snapshot_does_not_break_a_stream(wired, finished, views):
+    script = Script(line := wired[1], "s")
+    await script.open()
+    await expect(line, "data")
+    await line.show(*views)
+    probe = await expect(line, "data")
+    await line.sync()
+    assert not finished
+    await line.refuse(probe["message_id"], "target_offline")
+    await eventually(lambda: finished)
+
+
+@pytest.mark.parametrize("is_end_queued", [True, False])
+async def test_a_reader_takes_the_frames_that_a_refusal_overtook(reading, is_end_queued):
+    task, script = reading
+    line = script.line
+    await line.show(view(PEER, online=False))
+    await line.refuse((await expect(line, "credit"))["message_id"], "target_offline")
+    flush = await expect(line, "flush")
+    assert flush["target"] == line.id
+    await script.data(1, 2054)
+    await line.respond(flush, source=line.id)
+    flush = await expect(line, "flush")
+    if is_end_queued:
+        await script.send("end", count=2)
+        assert await task == [{}, {}]
+    else:
+        await line.respond(flush, source=line.id)
+        with pytest.raises(StreamBroken, match=r"after 2 items.*target_offline"):
+            await task
 
 
 async def test_a_refused_credit_breaks_the_stream(reading):

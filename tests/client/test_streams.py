@@ -231,7 +231,7 @@ async def test_a_producer_that_closes_is_no_success(phone, source):
     await anext(stream)
     await source.agent.close()
     assert source.finished == 1
-    assert (await until_broken(stream, 1)).code in ("closed", "peer_offline")
+    assert (await until_broken(stream, 1)).code in ("closed", "target_offline")
 
 
 @pytest.mark.parametrize("replaced", ["desktop", "phone"])
@@ -262,3 +262,11 @@ async def test_an_agent_reads_64_streams_at_most(phone):
         await anext(streams[64])
     await streams[0].aclose()
     assert (await anext(streams[65]))["n"] == 0
+
+
+async def test_closing_gives_up_on_a_reader_that_takes_no_more(phone, source):
+    stream = phone.stream("desktop", "count", {"items": 130, "size": 10_000})
+    await anext(stream)
+    await eventually(lambda: source.finished)
+    await source.agent.close(timeout=0.2)
+    assert (await until_broken(stream, 1)).received < 130

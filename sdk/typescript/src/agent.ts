@@ -8,7 +8,7 @@ import { loadMachineId } from "./internal/identity.js";
 import { type Discard, Log } from "./internal/log.js";
 import { isUuid, newUuid } from "./internal/rules.js";
 import type { Call } from "./internal/sender.js";
-import { after, throwIfAborted } from "./internal/waiting.js";
+import { nextTurn, throwIfAborted } from "./internal/waiting.js";
 import { findEndpoint } from "./names.js";
 import type {
   Abortable,
@@ -83,6 +83,7 @@ export class Agent {
   /**
    * Aborts the handlers' signals, ends the waiting calls, and closes normally. Resolves to whether
    * the bridge confirmed that. Rejects with `NotDelivered` if a refused event is still unreported.
+   * First, streams whose handler has ended get up to `timeoutMs` to send their last items.
    */
   async close({ timeoutMs = CLOSE_TIMEOUT_MS } = {}): Promise<boolean> {
     this.closing ??= this.shutDown(timeoutMs);
@@ -271,9 +272,9 @@ export class Agent {
   }
 
   private async shutDown(timeoutMs: number): Promise<boolean> {
-    this.exchange.stopHandlers();
+    await this.exchange.stopHandlers(timeoutMs);
     // One turn of the event loop lets the handlers that end at once send their last messages.
-    await new Promise<void>((resolve) => after(0, resolve));
+    await nextTurn();
     return this.connector.close(timeoutMs);
   }
 }

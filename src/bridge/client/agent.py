@@ -96,7 +96,7 @@ class Agent:
         self._hello = encode_hello(self.machine_id, system_profile(device_name, client_version))
         self._timeout, self._timeouts = timeout, dict(timeouts or {})
         self._backoff, self._fail_fast = backoff or Backoff(), fail_fast
-        self._exchange = Exchange()
+        self._exchange = Exchange(self.machine_id)
         self._online_since = 0.0
         self._changed = asyncio.Event()  # Each change sets this event and replaces it.
         self._connector: asyncio.Task[None] | None = None
@@ -253,9 +253,11 @@ class Agent:
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        await self.close()
         if error_type is None:
+            await self.close()
             self._exchange.unreported.raise_any()
+        else:  # An error or Ctrl-C must not wait for a slow reader.
+            await self._close(CLOSE_TIMEOUT, stream_patience=0)
 
     def set_cookie(self, cookie: str) -> None:
         """Use this login from the next connection on. Raises `Misconfigured`.
@@ -278,11 +280,15 @@ class Agent:
         """Close as leaving the block does, and wait up to `timeout` for the bridge to confirm.
 
         True means that it did, so `on_refused` has had every refusal on the last connection.
+        Before that, streams whose handler has ended get up to `timeout` to send their last items.
         """
+        return await self._close(timeout, stream_patience=timeout)
+
+    async def _close(self, timeout: float, stream_patience: float) -> bool:
         if self._connector is None:
             raise RuntimeError("this Agent has not been entered")
         try:
-            await self._exchange.stop_handlers()
+            await self._exchange.stop_handlers(stream_patience)
         finally:
             if self.state is not State.STOPPED:
                 self._close_timeout = timeout

@@ -51,17 +51,19 @@ export class Exchange {
     this.streams.breakAll({ code: "connection_lost", message: why });
   }
 
-  stopHandlers(): void {
+  stopHandlers(streamPatienceMs: number): Promise<void> {
     this.inbox.close();
-    this.streams.close();
+    return this.streams.close(streamPatienceMs);
   }
 
   onResponse(response: Response): void {
+    this.sender.countReceived(response.source);
     if (!this.sender.pending.answer(response))
       this.log.discard("unmatched_response", response.messageId);
   }
 
   onMessage(frame: Incoming): void {
+    this.sender.countReceived(frame.source);
     if (frame.method.startsWith(STREAM_PREFIX)) {
       this.streams.receive(frame);
     } else if (!this.inbox.offer(frame)) {

@@ -28,7 +28,7 @@ export class Link {
 
   constructor(
     private readonly socket: Socket,
-    private readonly machineId: string,
+    readonly machineId: string,
     private readonly heartbeat: Heartbeat,
   ) {}
 

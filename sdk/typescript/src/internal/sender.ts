@@ -27,6 +27,9 @@ export interface TimedCall extends Call {
 export class Sender {
   readonly outbox = new Outbox();
   readonly pending = new PendingRequests(this.outbox);
+  /** How many messages have arrived, by source. */
+  readonly receivedFrom = new Map<string, number>();
+  machineId = "";
   limits: Limits = { maxFrameBytes: MAX_FRAME_BYTES, maxEndpoints: 0 };
   private notConnected: Problem = {
     code: "not_connected",
@@ -35,6 +38,7 @@ export class Sender {
   };
 
   goOnline(link: Link, limits: Limits): void {
+    this.machineId = link.machineId;
     this.limits = limits;
     this.outbox.open(link, limits);
   }
@@ -47,6 +51,10 @@ export class Sender {
     };
     this.outbox.close();
     this.pending.failAll();
+  }
+
+  countReceived(source: string): void {
+    this.receivedFrom.set(source, (this.receivedFrom.get(source) ?? 0) + 1);
   }
 
   slowDownAfter({ code, retryAfterMs }: Problem): void {

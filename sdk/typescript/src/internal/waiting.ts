@@ -10,6 +10,10 @@ export function after(ms: number, callback: () => void): Cancel {
   return () => clearTimeout(timer);
 }
 
+export function nextTurn(): Promise<void> {
+  return new Promise((resolve) => after(0, resolve));
+}
+
 export function abortReason(signal: AbortSignal): unknown {
   return signal.reason ?? Object.assign(new Error("the call was aborted"), { name: "AbortError" });
 }

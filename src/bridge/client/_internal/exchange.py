@@ -24,8 +24,8 @@ _BUSY = failure_payload("busy", "too many requests are waiting; this one did not
 
 
 class Exchange:
-    def __init__(self) -> None:
-        self.handlers, self.sender = Handlers(), Sender()
+    def __init__(self, machine_id: str) -> None:
+        self.handlers, self.sender = Handlers(), Sender(machine_id)
         self.inbox, self.outbox = Inbox(self._handle), self.sender.outbox
         self.streams = Streams(self.sender, self.handlers)
         self.on_refused: OnRefused | None = None
@@ -40,12 +40,11 @@ class Exchange:
         self.streams.break_all("connection_lost", why)
         self.sender.go_offline(why, will_reconnect)
 
-    async def stop_handlers(self) -> None:
+    async def stop_handlers(self, stream_patience: float) -> None:
         """Cancel the handlers and the streams. They can still send while they clean up."""
         await asyncio.sleep(0)  # This lets the outbox write what was queued just now.
         await self.inbox.close()
-        self.streams.break_all("closed", "the agent was closed")
-        await self.streams.wait_for_generators()
+        await self.streams.close(stream_patience)
         await asyncio.sleep(0)
 
     async def send(
@@ -59,6 +58,7 @@ class Exchange:
         return sent
 
     def on_message(self, envelope: Envelope) -> None:
+        self.sender.received_from[envelope.source or ""] += 1
         if envelope.type == "response":
             if not self.sender.pending.answer(envelope):
                 self.discard("unmatched_response", envelope.message_id)

@@ -1,6 +1,7 @@
 """Encodes and queues an agent's outgoing messages, across all its connections."""
 
 import asyncio
+from collections import Counter
 from functools import partial
 from uuid import uuid4
 
@@ -16,8 +17,10 @@ from bridge.protocol.rules import MAX_FRAME_BYTES
 
 
 class Sender:
-    def __init__(self) -> None:
+    def __init__(self, machine_id: str) -> None:
+        self.machine_id = machine_id
         self.outbox, self.pending, self.sent = Outbox(), PendingRequests(), SentMessages()
+        self.received_from: Counter[str] = Counter()  # How many messages, by source.
         self.frame_limit = MAX_FRAME_BYTES
         self.not_connected = Problem("not_connected", "not connected", retryable=True)
 

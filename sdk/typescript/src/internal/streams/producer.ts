@@ -25,6 +25,7 @@ export class Producer extends Side {
   private cancelGathering: Cancel | undefined;
   /** It is set once the handler has ended. */
   private outcome: { error?: Failure } | undefined;
+  private hasQueuedEnd = false;
 
   constructor(
     wire: Wire,
@@ -33,6 +34,11 @@ export class Producer extends Side {
     private readonly request: Delivery,
   ) {
     super(wire, "producer", request.source, id);
+  }
+
+  /** The handler has ended, though its items may still wait. */
+  get hasAllItems(): boolean {
+    return this.outcome !== undefined;
   }
 
   async run(handlers: Handlers): Promise<void> {
@@ -78,7 +84,8 @@ export class Producer extends Side {
   }
 
   protected onWritten(): void {
-    this.sendDue();
+    if (this.hasQueuedEnd) this.forget();
+    else this.sendDue();
   }
 
   private stop(): void {
@@ -112,7 +119,7 @@ export class Producer extends Side {
     if (this.isSending || !this.isRunning) return;
     if (!this.waiting.length) {
       if (!this.outcome) return;
-      this.forget();
+      this.hasQueuedEnd = true;
       this.send("end", { count: this.index, ...this.outcome });
     } else if (this.need > this.credit) {
       if (this.need !== this.reportedNeed) this.sendData(0);

@@ -11,6 +11,9 @@ import { FRAME_COST, isCount, KIB, Side, type Wire } from "./wire.js";
 
 export const FIRST_CREDIT = 16 * KIB;
 
+const FLUSH_MS = 30_000;
+const PEER_GONE = ["target_offline", "target_unavailable", "stale_route"];
+
 const GAP = { code: "gap", message: "a part of the stream was lost" };
 const VIOLATION = {
   code: "protocol_violation",
@@ -39,7 +42,9 @@ export class Reader extends Side {
   private handedOver = 0;
   private outcome: { error?: unknown } | undefined;
   private readonly changed = new Notifier();
-  private readonly opening = new AbortController();
+  private isFlushing = false;
+  /** It aborts the stream's requests when the stream ends. */
+  private readonly requests = new AbortController();
   private readonly stopListening: Cancel;
 
   constructor(
@@ -61,7 +66,7 @@ export class Reader extends Side {
         payload: { stream: this.id, method, payload: payload ?? {}, credit: FIRST_CREDIT },
         messageId: this.wire.newMessageId(this.key),
         timeoutMs,
-        signal: this.opening.signal,
+        signal: this.requests.signal,
       });
       if (response.stream_opened !== this.id) {
         this.end(new RemoteError("streams_unsupported", "this peer has no streams"));
@@ -91,6 +96,38 @@ export class Reader extends Side {
 
   break(failure: Failure): void {
     if (this.end(this.broken(failure))) this.send("cancel", {});
+  }
+
+  override onRefused(failure: Failure): void {
+    if (!PEER_GONE.includes(failure.code)) this.break(failure);
+    else if (!this.isFlushing) void this.breakAfterFlush(failure);
+  }
+
+  /**
+   * A refusal overtakes the frames that the bridge has queued, which may end the stream well.
+   * Sources take turns in that queue, so it has nothing more of the peer's once a request from
+   * this agent to itself returns with none of the peer's messages before it.
+   */
+  private async breakAfterFlush(failure: Failure): Promise<void> {
+    this.isFlushing = true;
+    const { sender } = this.wire;
+    try {
+      let before: number | undefined;
+      do {
+        before = sender.receivedFrom.get(this.peer);
+        await sender.request({
+          target: sender.machineId,
+          method: `${STREAM_PREFIX}flush`,
+          payload: {},
+          messageId: this.wire.newMessageId(""),
+          timeoutMs: FLUSH_MS,
+          signal: this.requests.signal,
+        });
+      } while (before !== sender.receivedFrom.get(this.peer));
+    } catch {
+      // The refusal is the error to report, whatever became of this request.
+    }
+    this.break(failure);
   }
 
   grant(credit: number): void {
@@ -151,7 +188,7 @@ export class Reader extends Side {
     this.outcome = { error };
     this.forget();
     this.stopListening();
-    this.opening.abort();
+    this.requests.abort();
     this.changed.notify();
     this.events.ended(this);
     return true;

@@ -6,6 +6,7 @@ import { Delivery, type Handlers, UNKNOWN_METHOD } from "../handlers.js";
 import { isObject } from "../json.js";
 import { isMethod, STREAM_PREFIX } from "../rules.js";
 import type { Sender } from "../sender.js";
+import { nextTurn } from "../waiting.js";
 import { Producer } from "./producer.js";
 import { Readers } from "./readers.js";
 import { isCount, keyOf, Wire } from "./wire.js";
@@ -16,7 +17,6 @@ const PRODUCERS = 256;
 const BUSY = { code: "busy", message: "too many streams are running; this one did not run" };
 const CLOSED = { code: "closed", message: "the agent was closed" };
 const MALFORMED = { code: "invalid_request", message: "the opening of the stream is malformed" };
-const PEER_OFFLINE = { code: "peer_offline", message: "the peer went offline" };
 const UNKNOWN_STREAM = {
   code: "unknown_stream",
   message: "the producer no longer knows the stream",
@@ -64,17 +64,20 @@ export class Streams {
   /** Returns false if the refused message was no part of a stream. */
   refuse(messageId: string, { code, message }: Failure): boolean {
     const owner = this.wire.owners.get(messageId);
-    if (owner) this.wire.sides.get(owner)?.break({ code, message });
+    if (owner) this.wire.sides.get(owner)?.onRefused({ code, message });
     return owner !== undefined;
   }
 
+  /**
+   * Tests each stream whose peer's entry changed. The bridge refuses the frame if it has gone.
+   * The snapshot itself proves nothing, since it may be older than the stream.
+   */
   onSnapshot(before: readonly Endpoint[], now: readonly Endpoint[]): void {
     for (const side of this.wire.sides.values()) {
       const [was, is] = [before, now].map((all) =>
         all.find((each) => each.machineId === side.peer),
       );
-      if (!is?.online) side.break(PEER_OFFLINE);
-      else if (JSON.stringify(was) !== JSON.stringify(is)) side.keepAlive(); // It may have restarted.
+      if (JSON.stringify(was) !== JSON.stringify(is)) side.keepAlive();
     }
   }
 
@@ -86,8 +89,18 @@ export class Streams {
     for (const side of this.wire.sides.values()) side.break(failure);
   }
 
-  close(): void {
+  /** Breaks every stream, but gives those whose handler has ended time to send the rest. */
+  async close(patienceMs: number): Promise<void> {
+    const { sides, sideEnded } = this.wire;
+    const deadline = performance.now() + patienceMs;
     this.isClosed = true;
+    await nextTurn(); // A handler may have started this close just before it returned.
+    for (const side of sides.values()) {
+      if (!(side instanceof Producer && side.hasAllItems)) side.break(CLOSED);
+    }
+    while (sides.size && performance.now() < deadline) {
+      await sideEnded.next(undefined, deadline - performance.now());
+    }
     this.breakAll(CLOSED);
   }
 

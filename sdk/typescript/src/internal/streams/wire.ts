@@ -5,6 +5,7 @@ import { Recent } from "../recent.js";
 import { REMEMBERED_MESSAGES } from "../refusals.js";
 import { newUuid, STREAM_PREFIX } from "../rules.js";
 import type { Sender } from "../sender.js";
+import { Notifier } from "../waiting.js";
 import { TICK_MS } from "../wake.js";
 
 export const KIB = 1024;
@@ -25,6 +26,7 @@ export class Wire {
   readonly owners = new Recent<string>(REMEMBERED_MESSAGES);
   /** The streams that are running, by their `key`. */
   readonly sides = new Map<string, Side>();
+  readonly sideEnded = new Notifier();
 
   constructor(readonly sender: Sender) {}
 
@@ -99,6 +101,11 @@ export abstract class Side {
     this.onFrame(name, frame);
   }
 
+  /** The bridge refused one of the stream's frames. */
+  onRefused(failure: Failure): void {
+    this.break(failure);
+  }
+
   tick(): void {
     this.idleMs += TICK_MS;
     this.silenceMs += TICK_MS;
@@ -126,5 +133,6 @@ export abstract class Side {
 
   protected forget(): void {
     this.wire.sides.delete(this.key);
+    this.wire.sideEnded.notify();
   }
 }

@@ -44,7 +44,8 @@ class Producer(Side):
         self._waiting: deque[Raw] = deque()
         self._waiting_cost = 0
         self._has_room = asyncio.Event()
-        self._has_all_items = False
+        self.has_all_items = False  # The generator has ended, though its items may still wait.
+        self.stopped = asyncio.Event()
         self._failure: RemoteError | None = None
         self._task: asyncio.Task[None] | None = None
         self._queued: asyncio.Future[bool] | None = None  # The last frame given to the outbox.
@@ -69,7 +70,10 @@ class Producer(Side):
             self._send(Abort(self.id, write_error(code, message)))
 
     def stop(self) -> None:
+        if self.is_over:
+            return
         self._stop_watching()
+        self.stopped.set()
         self._waiting.clear()
         self._on_over()
         if self._task and self._task is not asyncio.current_task():
@@ -96,7 +100,7 @@ class Producer(Side):
                 self._failure = failure_of(request, error)
             elif not isinstance(error, asyncio.CancelledError):
                 log_failure(f"the handler of {request!r}", error)
-        self._has_all_items = True
+        self.has_all_items = True
         self._send_next()
 
     def _encode(self, item: Sendable, request: Message) -> Raw:
@@ -124,12 +128,12 @@ class Producer(Side):
         if self.is_over or self._queued:
             return
         if not self._waiting:
-            if self._has_all_items:
+            if self.has_all_items:
                 self._send_end()
         elif (need := self._need()) > self._credit:
             if need != self._announced_need:
                 self._send_data([])
-        elif not self._gathering or self._has_all_items or self._waiting_cost >= FRAME_BYTES:
+        elif not self._gathering or self.has_all_items or self._waiting_cost >= FRAME_BYTES:
             self._gather()
             self._send_data(self._take_frame())
 
@@ -177,8 +181,9 @@ class Producer(Side):
         end = End(self.id, self._count)
         if self._failure:
             end.error = write_error(self._failure.code, self._failure.message)
-        self.stop()
-        self._send(end)
+        self._queued = self._send(end)
+        if self._queued:
+            self._queued.add_done_callback(lambda _: self.stop())
 
 
 def _cost(item: Raw) -> int:

@@ -3,10 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Raw
 
-from bridge.client._internal.codec import raise_if_failure
+from bridge.client._internal.codec import STREAM_PREFIX, raise_if_failure
 from bridge.client._internal.sender import Sender
 from bridge.client._internal.streams.frames import (
     FRAME_COST,
@@ -29,8 +30,12 @@ from bridge.client.errors import (
     StreamBroken,
 )
 from bridge.client.messages import read_payload
+from bridge.protocol.codes import ErrorCode
 
 FIRST_CREDIT = 16 * 1024
+FLUSH_METHOD = STREAM_PREFIX + "flush"
+FLUSH_SECONDS = 30.0
+_PEER_GONE = ErrorCode.TARGET_OFFLINE, ErrorCode.TARGET_UNAVAILABLE, ErrorCode.STALE_ROUTE
 
 
 class Reader(Side):
@@ -48,6 +53,8 @@ class Reader(Side):
         self._has_news = asyncio.Event()
         self._error: BridgeError | None = None
         self._opening: asyncio.Task[None] | None = None
+        self._has_asked = False  # The request to open the stream has been queued.
+        self._flushing: asyncio.Task[None] | None = None
 
     @property
     def is_blocked(self) -> bool:
@@ -65,6 +72,7 @@ class Reader(Side):
 
     async def _open(self, opening: Open, timeout: float) -> None:
         why = "this peer has no streams, and may need a newer client"
+        self._has_asked = True
         try:
             answer = await self._sender.request(self.peer, Open.METHOD, opening, None, timeout)
             if raise_if_failure(read_payload(answer)).get(OPENED_KEY) == self.id:
@@ -134,8 +142,27 @@ class Reader(Side):
         self._send(Credit(self.id, credit))
 
     def keep_alive(self) -> None:
-        if self._watch_timer:  # Until the stream is open, the producer may not know it.
+        if self._has_asked:  # The producer would abort a stream that it has not heard of.
             self.grant(self.credit)
+
+    def on_refused(self, error: NotDelivered) -> None:
+        if error.code not in _PEER_GONE:
+            super().on_refused(error)
+        elif not (self._flushing or self.is_over):
+            self._flushing = asyncio.create_task(self._break_after_flush(error))
+
+    async def _break_after_flush(self, error: NotDelivered) -> None:
+        """A refusal overtakes the frames that the bridge has queued, which may end the stream well.
+
+        Sources take turns in that queue, so it has nothing more of the peer's once a request from
+        this agent to itself returns with none of the peer's messages before it.
+        """
+        sender, before = self._sender, None
+        with suppress(BridgeError):
+            while before != sender.received_from[self.peer]:
+                before = sender.received_from[self.peer]
+                await sender.request(sender.machine_id, FLUSH_METHOD, None, None, FLUSH_SECONDS)
+        super().on_refused(error)
 
     def break_off(self, code: str, message: str) -> None:
         self.cancel(StreamBroken(code, message, self._count))
@@ -147,5 +174,6 @@ class Reader(Side):
         self._error = error
         self._has_news.set()
         self._on_change(self)
-        if self._opening:
-            self._opening.cancel()
+        for task in self._opening, self._flushing:
+            if task:
+                task.cancel()

@@ -32,6 +32,9 @@ class Side(ABC):
     def break_off(self, code: str, message: str) -> None:
         """End the stream as broken, and tell the peer if that is possible."""
 
+    def on_refused(self, error: NotDelivered) -> None:
+        self.break_off(error.code, f"the bridge refused a frame: {error.message}")
+
     def _send(self, frame: Frame) -> asyncio.Future[bool] | None:
         self._sent_at = monotonic()
         try:
@@ -58,4 +61,4 @@ class Side(ABC):
 
 def _refused(reference: "ref[Side]", error: NotDelivered) -> None:
     if side := reference():
-        side.break_off(error.code, f"the bridge refused a frame: {error.message}")
+        side.on_refused(error)

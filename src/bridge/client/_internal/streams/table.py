@@ -178,21 +178,34 @@ class Streams:
     # What ends streams from outside.
 
     def on_directory(self, old: Iterable[EndpointView], new: Iterable[EndpointView]) -> None:
-        """Only a change counts, since a peer's first message can overtake its snapshot."""
+        """Test each stream whose peer's entry changed. The bridge refuses the frame if it has gone.
+
+        The snapshot itself proves nothing, since it may be older than the stream.
+        """
         before, after = ({view.machine_id: view for view in views} for views in (old, new))
         for side in self._sides():
-            if (view := after.get(side.peer)) == before.get(side.peer):
-                continue
-            if view and view.online:
-                side.keep_alive()  # The peer may have reconnected.
-            else:
-                side.break_off("peer_offline", "the peer went offline")
+            if after.get(side.peer) != before.get(side.peer):
+                side.keep_alive()
 
     def break_all(self, code: str, message: str) -> None:
         for side in self._sides():
             side.break_off(code, message)
 
-    async def wait_for_generators(self) -> None:
+    async def close(self, patience: float) -> None:
+        """Break every stream, but give those whose generator has ended time to send the rest."""
+        why = "closed", "the agent was closed"
+        finishing = [each for each in self._producers.values() if each.has_all_items]
+        for side in self._sides():
+            if side not in finishing:
+                side.break_off(*why)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                for producer in finishing:
+                    await producer.stopped.wait()
+        self.break_all(*why)
+        await self._wait_for_generators()
+
+    async def _wait_for_generators(self) -> None:
         """Wait until the generators of broken streams have run their `finally`."""
         others = self._generators - {asyncio.current_task()}
         self._generators.clear()  # Two that both close the agent must not wait for each other.
