@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -115,6 +117,11 @@ def test_options_are_read_as_people_write_them_or_refused(core):
     given = json.dumps([defaults | options for options, _ in cases])
     output = npm.run(core, "node", "--input-type=module", "-e", SHOW_ACCESS, given)
     assert [json.loads(line) for line in output.splitlines()] == [shown for _, shown in cases]
+
+
+def test_against_a_scripted_network(core):
+    shutil.copy(Path(__file__).with_name("scripted.test.mjs"), core)
+    npm.run(core, "node", "--test", "scripted.test.mjs")
 
 
 def test_the_version_is_the_projects():
