@@ -89,3 +89,6 @@ need_node_packages() {
     cp "$1/package.json" "$stamp"
   fi
 }
+
+# The tests start the bridge hundreds of times, and PYTHONDONTWRITEBYTECODE may be set.
+compile_source() { .venv/bin/python -m compileall -q src; }

@@ -10,7 +10,6 @@ from bridge.actors.messages import Parcel, Refused, Undeliverable
 from bridge.actors.pubsub import wire
 from bridge.actors.pubsub.inbound import InboundLinks
 from bridge.actors.pubsub.outbound import OutboundLink
-from bridge.actors.router.outcomes import Outcomes
 from bridge.protocol import problems
 
 
@@ -24,7 +23,8 @@ class Pair:
         self.now, self.count = 100.0, 0
         self.delivered, self.refused = [], []
         self.forth, self.back = [], []
-        self.sender = OutboundLink(SimpleNamespace(tell=self._at_sender), Outcomes(False), self.now)
+        outcomes = SimpleNamespace(record=lambda *_: None, record_forwarded=lambda _: None)
+        self.sender = OutboundLink(SimpleNamespace(tell=self._at_sender), outcomes, self.now)
         self.receiver = InboundLinks(SimpleNamespace(tell=self._at_receiver))
 
     def _at_sender(self, message):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import raw
 from tests.support.abuse import ABUSES, abuse, cap_memory, writing
-from tests.support.deployment import User
+from tests.support.deployment import UNLIMITED, User
 from tests.support.process import BRIDGE
 from tests.support.raw import RawClient, frame
 from tests.support.wire import Endpoint, eventually, message, pair, rest
@@ -70,14 +70,13 @@ async def test_each_abuse_gets_its_documented_refusal(capped, name):
     assert told == REFUSALS[name]
 
 
-async def test_a_flooder_that_does_not_read_its_errors_is_closed_with_1013(capped):
-    def closes():
-        return capped.a.metric("bridge_closes_total", code="1013")
-
-    before, client = closes(), await RawClient.join(capped.a, capped.login())
+async def test_a_flooder_that_does_not_read_its_errors_is_closed_with_1013(private):
+    # Nothing else may close it first, however slow the machine is.
+    deployment = private(count=1, **UNLIMITED, stall_timeout=600, log_level="info")
+    client = await RawClient.join(deployment.a, deployment.login())
     with writing(client, frame(b"{") * 50_000, pause=0):
-        await eventually(lambda: closes() > before)
-    assert await client.close_code() == 1013
+        (closed,) = await eventually(lambda: deployment.records("connection.closed"), 60)
+    assert closed["code"] == 1013 and "errors unread" in closed["reason"]
 
 
 async def test_unfinished_requests_are_dropped_and_cannot_use_up_the_files(private):

@@ -29,6 +29,8 @@ from bridge.settings import PRODUCTION_ONLY, Settings
 from bridge.store.local.database import LocalDatabase
 from bridge.store.local.stores import local_stores
 
+_LOGGER = logging.getLogger("bridge.server")
+
 
 class MemorySessions:
     def __init__(self) -> None:
@@ -114,6 +116,7 @@ class ServerThread:
         running = self.running
 
         async def act() -> None:
+            logs.redirect(_LOGGER)  # This task has the caller's context, not the server's.
             action(running)
 
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(act(), running.scheduler.loop))
@@ -129,7 +132,7 @@ class ServerThread:
             self._ended.set_result(None)
 
     async def _serve(self) -> None:
-        logs.redirect(logging.getLogger("bridge.server"))
+        logs.redirect(_LOGGER)
         settings = self._settings
         with bind(settings, "host", settings.port) as bound, closing(LocalDatabase(None)) as db:
             # Accepted sockets inherit this. uvloop sets it by itself, but this loop does not.
