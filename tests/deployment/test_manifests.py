@@ -95,9 +95,8 @@ def test_the_package_in_the_image_has_every_module_and_data_file():
     for package, folder in ("bridge", ROOT / "src/bridge"), ("bridge.db", ROOT / "db"):
         for file in folder.rglob("*"):
             if file.is_file() and file.suffix != ".pyc" and not file.name.startswith("."):
-                assert (
-                    ".".join([package, *file.parent.relative_to(folder).parts]) in wheel["packages"]
-                )
+                owner = [part for part in file.parent.relative_to(folder).parts if part != "page"]
+                assert ".".join([package, *owner]) in wheel["packages"]
                 assert any(map(file.match, patterns)), file
 
 
