@@ -129,8 +129,11 @@ class _LibraryRecords(logging.Handler):
     """Passes on libraries' warnings without their arguments, which may quote a request."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.exc_info and record.exc_info[1]:
-            log_crash("library.error", record.exc_info[1], library=record.name)
+        error = record.exc_info[1] if record.exc_info else None
+        if isinstance(error, asyncio.CancelledError):
+            return  # uvicorn reports each request that is still running when the process stops.
+        if error:
+            log_crash("library.error", error, library=record.name)
         else:
             place = f"{record.module}:{record.lineno}"
             log.warning("library.warning", library=record.name, at=place)
