@@ -131,6 +131,15 @@ class Generator:
         while time.monotonic() < deadline:
             self.send({flow.then: count for flow, count in self.receive(0.1).items()})
 
+    def keep_pace(self, seconds):
+        """Open loop, evenly spread over the senders. Sleeping would bunch the messages up."""
+        flows, sent, started = self.leading, 0, time.monotonic()
+        while (elapsed := time.monotonic() - started) < seconds:
+            if sent < elapsed * self._workload.rate * len(flows):
+                self.send({flows[sent % len(flows)]: 1})
+                sent += 1
+            self.receive(0)
+
     def finish(self):
         deadline = time.monotonic() + 20
         while any(flow.arrived != flow.sent for flow in self.flows):

@@ -136,7 +136,9 @@ def compare(relay_names, instance_counts):
     curves = {}
     for instances, (name, load), kind in product(instance_counts, (CURVES | CROWDS).items(), kinds):
         is_crowd_point = instances == 1 and kind is DefaultLimits
-        if (name in CROWDS and not is_crowd_point) or (instances, kind) == (2, Nats):
+        if (name in CROWDS and not is_crowd_point) or (
+            instances == 2 and not kind.HAS_TWO_INSTANCES
+        ):
             continue
         for point in curve(kind, instances, load):
             print(row(name, instances, kind.NAME, point), flush=True)

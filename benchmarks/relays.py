@@ -25,6 +25,8 @@ def client_frame(payload, opcode=Opcode.TEXT):
 class Relay(ExitStack):
     """One or two instances, running while this is entered."""
 
+    HAS_TWO_INSTANCES = True
+
     def __init__(self, instances=1, tls=None):
         super().__init__()
         self.instances, self.tls = instances, tls
@@ -151,6 +153,21 @@ class PythonSocketIO(SocketIO):
         return sys.executable, PEERS / "python_socketio.py"
 
 
+class Bun(SocketIO):
+    NAME, PATH = "Bun", b"/"
+    HAS_TWO_INSTANCES = False
+
+    def script(self):
+        return PEERS / "node_modules/.bin/bun", PEERS / "bun.js"
+
+    def greeting(self, user, machine):
+        hello = json.dumps({"user": user.id, "machine": machine}).encode()
+        return [(b"\r\n\r\n", client_frame(hello)), (b"welcome", b"")]
+
+    def frame(self, user, target, envelope):
+        return client_frame(envelope)
+
+
 class _NatsServer(Server):
     def __init__(self, tls):
         super().__init__()
@@ -166,6 +183,7 @@ class _NatsServer(Server):
 
 class Nats(Relay):
     NAME, PATH = "NATS", b"/"
+    HAS_TWO_INSTANCES = False
 
     def start(self):
         return [self.own(_NatsServer(self.tls)).port]
@@ -179,4 +197,4 @@ class Nats(Relay):
         return client_frame(head + envelope + b"\r\n", Opcode.BINARY)
 
 
-RELAYS = BridgeRelay, SocketIO, PythonSocketIO, Nats
+RELAYS = BridgeRelay, SocketIO, PythonSocketIO, Nats, Bun

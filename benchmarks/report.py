@@ -5,7 +5,7 @@ from statistics import median
 from benchmarks.workloads import WORKLOADS
 
 UNITS = {"round trip": "round trip, µs", "steady": "p99 at 20,000/s, ms"}
-COLOURS = {"bridge": "#0b6e4f", "Socket.IO": "#e0a030", "NATS": "#8896a6"}
+COLOURS = {"bridge": "#0b6e4f", "Socket.IO": "#e0a030", "NATS": "#8896a6", "Bun": "#b0508a"}
 
 
 def figure(value):
@@ -43,7 +43,7 @@ def chart(samples):
         for row, name in enumerate(WORKLOADS):
             found = samples.get((name, instances), {})
             rates = {relay: 1e6 / median(found[relay]) for relay in COLOURS if relay in found}
-            top = 56 + 50 * row
+            top = 56 + 64 * row
             if column == 0:
                 shapes.append(f'<text x="10" y="{top + 18}">{name}</text>')
             for place, (relay, rate) in enumerate(rates.items()):
@@ -53,7 +53,7 @@ def chart(samples):
                 shapes.append(f'<rect x="{left}" y="{y}" {bar}/>')
                 shapes.append(f'<text x="{left + width + 5:.0f}" y="{y + 10}">{label}</text>')
     heading = "Thousands of messages for each second of server CPU. Each group has its own scale."
-    return _svg(heading, shapes, height=60 + 50 * len(WORKLOADS))
+    return _svg(heading, shapes, height=60 + 64 * len(WORKLOADS))
 
 
 def overload_chart(curves):

@@ -10,7 +10,7 @@ from itertools import product
 
 from benchmarks.generator import Generator
 from benchmarks.machine import cpu_seconds, percentile
-from benchmarks.relays import Nats
+from benchmarks.relays import BridgeRelay, DefaultLimits
 from benchmarks.workloads import ROUND_TRIP, WORKLOADS
 from tests.support.deployment import Certificate
 
@@ -19,11 +19,12 @@ STEADY_RATE = 20_000
 
 def microseconds_per_message(relay, workload, seconds):
     with Generator(relay, workload) as generator:
+        run = generator.keep_pace if workload.rate else generator.keep_going
         generator.start()
-        generator.keep_going(seconds / 2)
+        run(seconds / 2)
         pids = relay.pids()
         arrived, used = generator.arrived, cpu_seconds(pids)
-        generator.keep_going(seconds)
+        run(seconds)
         arrived, used = generator.arrived - arrived, cpu_seconds(pids) - used
         generator.finish()
     return used / arrived * 1e6
@@ -66,16 +67,19 @@ def compare(kinds, names, instance_counts, rounds, seconds):
     """Every sample, by row, number of instances and relay."""
     samples = defaultdict(lambda: defaultdict(list))
     secure = [name for name in names if name in WORKLOADS and WORKLOADS[name].tls]
-    plain = [name for name in names if name not in secure]
-    for instances, (rows, tls) in product(
-        instance_counts, [(plain, None), (secure, Certificate())]
-    ):
-        rows = [name for name in rows if name != "steady" or instances == 2]
-        present = [kind for kind in kinds if rows and (instances == 1 or kind is not Nats)]
+    paced = [name for name in names if name in WORKLOADS and WORKLOADS[name].rate]
+    plain = [name for name in names if name not in secure + paced]
+    groups = [(paced, None), (plain, None), (secure, Certificate())]
+    for instances, (group, tls) in product(instance_counts, groups):
+        rows = [name for name in group if name != "steady" or instances == 2]
+        present = [kind for kind in kinds if rows and (instances == 1 or kind.HAS_TWO_INSTANCES)]
+        if group is paced:
+            present = [DefaultLimits if kind is BridgeRelay else kind for kind in present]
         with ExitStack() as stack:
             relays = [stack.enter_context(kind(instances, tls)) for kind in present]
             for relay in relays:  # Node compiles as it runs.
-                microseconds_per_message(relay, WORKLOADS["stream"], seconds)
+                warm_up = WORKLOADS[rows[0] if group is paced else "stream"]
+                microseconds_per_message(relay, warm_up, seconds)
             for _, name, relay in product(range(rounds), rows, relays):
                 if (sample := _measure(relay, name, seconds)) is not None:
                     samples[name, instances][relay.NAME].append(sample)

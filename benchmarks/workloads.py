@@ -41,6 +41,7 @@ class Workload:
     fan_out: int = 1
     is_answered: bool = False
     tls: bool = False
+    rate: float = 0  # A second from each sender, whatever arrives. It fits the default limits.
 
     def routes(self):
         """The sender and target of each flow within a user. Even endpoints are on one instance."""
@@ -51,6 +52,7 @@ class Workload:
 
 
 WORKLOADS = {
+    "tokens": Workload(400, 0, text(200), distinct_frames=8, rate=20),
     "stream": Workload(50, 32, text(200)),
     "sparse": Workload(500, 1, text(200), distinct_frames=8),
     "chunks": Workload(8, 4, text(65_536), distinct_frames=16),
