@@ -159,6 +159,7 @@ async def test_a_frozen_worker_keeps_its_figures_gets_no_connection_and_is_repla
     stuck, _ = await one_on_each(deployment)
     connections = instance.metric("bridge_connections")
     (frozen := worker(instance, 1)).suspend()
+    await eventually(lambda: frozen.status() == psutil.STATUS_STOPPED)  # A signal takes a moment.
     assert instance.metric("bridge_workers_answering") == 1
     assert instance.metric("bridge_connections") == connections
     assert instance.metric("bridge_handshakes_total", outcome="welcomed") == connections
