@@ -5,7 +5,6 @@ connection, or a refused one, also goes to the user's history. None holds a payl
 """
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,6 +13,7 @@ from itertools import islice
 from bridge.actors.incidents import Incidents
 from bridge.log_quota import LogQuota
 from bridge.logs import log
+from bridge.protocol.rules import unix_ms
 from bridge.store.admin import HISTORY_RECORDS, MOST_TRACES, AdminStore, Record
 from bridge.store.errors import StoreUnavailable
 
@@ -99,7 +99,7 @@ class Journal:
                 trace.skipped += count - taken
 
     def _record(self, event: str, facts: Record) -> Record:
-        return {"at": int(time.time() * 1000), "event": event, **self.place, **facts}
+        return {"at": unix_ms(), "event": event, **self.place, **facts}
 
     async def write_traces(self, store: AdminStore) -> None:
         while True:

@@ -17,8 +17,6 @@ from bridge.http.upgrade import connect, connect_without_upgrade
 from bridge.protocol.rest import Body
 from bridge.protocol.rules import API_PATH
 
-VERSION = __version__
-
 
 @get("/healthz")
 async def healthz() -> Body[None]:
@@ -45,7 +43,7 @@ async def readyz(request: Request[Any, Any, Any]) -> Body[None]:
 @get(f"{API_PATH}/openapi.json")
 async def openapi(request: Request[Any, Any, Any]) -> dict[str, Any]:
     request.app.state.access.require_secure(request.scope)
-    return document(VERSION)
+    return document(__version__)
 
 
 def _answer_failure(request: Request[Any, Any, Any], error: Exception) -> Response[Body[None]]:

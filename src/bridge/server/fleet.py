@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import socket
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address
@@ -11,6 +10,7 @@ from typing import NamedTuple, Self
 
 from bridge import __version__
 from bridge.actors.supervisor import Supervisor
+from bridge.protocol.rules import unix_ms
 from bridge.server.ports import url_of
 from bridge.store.admin import REPORT_SECONDS, AdminStore, ProcessStatus
 from bridge.store.errors import StoreUnavailable
@@ -28,7 +28,7 @@ class Identity(NamedTuple):
     def new(cls, ops: socket.socket) -> Self:
         name, (host, port, *_) = socket.gethostname(), ops.getsockname()
         url = f"http://{_address_of(name)}:{port}" if host in ("0.0.0.0", "::") else url_of(ops)
-        return cls(f"{name.lower()}-{secrets.token_hex(3)}", url, int(time.time() * 1000))
+        return cls(f"{name.lower()}-{secrets.token_hex(3)}", url, unix_ms())
 
 
 def is_on_this_host(instance: str) -> bool:

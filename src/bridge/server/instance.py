@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
 
+from bridge import __version__
 from bridge.actors.supervisor import Supervisor
-from bridge.http.app import VERSION
 from bridge.http.ops.app import create_ops_app
 from bridge.http.ops.source import OwnProcess
 from bridge.http.transport.http_sockets import HttpSockets
@@ -99,7 +99,7 @@ class Instance:
 def announce(
     settings: Settings, identity: Identity, url: str, ops_url: str, workers: int = 1
 ) -> None:
-    facts = {"instance": identity.instance, "version": VERSION, "workers": workers}
+    facts = {"instance": identity.instance, "version": __version__, "workers": workers}
     log.info("bridge.started", url=url, ops_url=ops_url, **facts)
     if not (settings.tls_cert or settings.trusted_proxies or settings.allow_insecure_loopback):
         advice = "set BRIDGE_TLS_CERT and BRIDGE_TLS_KEY, or BRIDGE_TRUSTED_PROXIES"

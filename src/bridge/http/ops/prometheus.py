@@ -22,10 +22,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from bridge import metrics
+from bridge import __version__, metrics
 from bridge.actors.runtime import Kind
 from bridge.actors.supervisor import Supervisor
-from bridge.http.app import VERSION
 from bridge.http.ops.actor_report import in_slices
 from bridge.http.transport.http_sockets import file_limit
 from bridge.http.transport.listener import Certificate
@@ -142,7 +141,7 @@ def _instance(supervisor: Supervisor, tls: Certificate | None) -> Iterator[Metri
         "When the served certificate expires, Unix time; 0 without TLS.",
         tls.expires_at.timestamp() if tls else 0,
     )
-    build = {"version": VERSION, "python": platform.python_version()}
+    build = {"version": __version__, "python": platform.python_version()}
     yield InfoMetricFamily("bridge_build", "Versions of the bridge and of Python.", build)
 
 
