@@ -22,6 +22,10 @@ PUBLIC_URL = "https://monkeycode.example.com"
 
 BRISK = {"heartbeat_interval": 0.5, "heartbeat_timeout": 1.5, "lease_ttl": 3}
 DEFAULT_TIMING = dict.fromkeys(BRISK)
+# Unlike `BRISK`, this closes nobody when the test's own process is slow to answer a ping.
+FREQUENT_HEARTBEAT = {"heartbeat_interval": 0.5}
+# For clients that answer no ping. Even by default the first may come at once, and allows 10 s.
+NO_PONG_DEADLINE = {"heartbeat_timeout": 600, "lease_ttl": 700}
 UNLIMITED = {
     "endpoint_message_rate": 1e9,
     "user_message_rate": 1e9,

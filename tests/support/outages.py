@@ -1,7 +1,6 @@
 """Faults of Redis and of the way to it. Each has healed when its block ends."""
 
 import asyncio
-import signal
 from contextlib import asynccontextmanager
 
 from tests.support.proxy import subscribers
@@ -25,18 +24,21 @@ def _heal(link, **_):
 @asynccontextmanager
 async def _subscribers_killed(redis, link, instance):
     async def kill_again_and_again():
-        while True:
+        while not healed.is_set():
             await asyncio.to_thread(redis.client.client_kill_filter, _type="pubsub")
             await asyncio.sleep(0.15)
 
+    healed = asyncio.Event()
     killing = asyncio.create_task(kill_again_and_again())
     yield
-    killing.cancel()
+    healed.set()
+    await killing  # Cancelling it would not stop a kill that its thread has begun.
 
 
 def _restart_from_snapshot(redis, **_):
     redis.stop()
     redis.start()
+    redis.client.ping()  # Redis listens before it has read the snapshot.
     (redis.folder / "dump.rdb").unlink()
 
 
@@ -66,8 +68,7 @@ OUTAGES = {
     "flushed": _between(lambda **_: None, lambda redis, **_: redis.client.flushall()),
     "restart_older": _between(lambda redis, **_: redis.client.save(), _restart_from_snapshot),
     "instance_stalls": _between(
-        lambda instance, **_: instance.process.send_signal(signal.SIGSTOP),
-        lambda instance, **_: instance.process.send_signal(signal.SIGCONT),
+        lambda instance, **_: instance.freeze(), lambda instance, **_: instance.thaw()
     ),
 }
 # While one of these lasts, the instance behind the link cannot use Redis at all.

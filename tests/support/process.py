@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.servers import wait_until
+from tests.support.servers import freeze, wait_until
 
 BRIDGE = (sys.executable, "-m", "bridge")
 
@@ -77,7 +78,7 @@ class Bridge:
 
     def metric(self, name, **labels):
         """The sum of the matching series."""
-        text = httpx.get(f"{self.ops_url}/metrics", trust_env=False, verify=False).text
+        text = httpx.get(f"{self.ops_url}/metrics", trust_env=False, verify=False, timeout=15).text
         samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
         values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
         assert values, f"no series {name} {labels}"
@@ -85,6 +86,12 @@ class Bridge:
 
     def resident_bytes(self):
         return psutil.Process(self.process.pid).memory_info().rss
+
+    def freeze(self):
+        freeze(psutil.Process(self.process.pid))
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         self.process.terminate()

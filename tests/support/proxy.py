@@ -15,6 +15,7 @@ class Link:
         self.writers = writers
         self.is_subscriber = False
         self.is_mute = False  # Replies are thrown away.
+        self.is_cut_after_reply = False
         self.flowing = asyncio.Event()
 
     def cut(self):
@@ -136,6 +137,8 @@ class Proxy:
                 if is_request or not link.is_mute:
                     writer.write(data)
                     await writer.drain()
+                elif link.is_cut_after_reply:  # Only a reply shows that the server has acted.
+                    self._loop.call_later(0.1, link.cut)
 
         tasks = [asyncio.create_task(take_in()), asyncio.create_task(pass_on())]
         try:
@@ -149,8 +152,6 @@ class Proxy:
             link.is_subscriber = True
             self.subscriptions += 1
         if self._trap and self._trap[0] in data:
-            (_, then_cut), self._trap = self._trap, None
+            (_, link.is_cut_after_reply), self._trap = self._trap, None
             link.is_mute = True
             self.lost_replies += 1
-            if then_cut:
-                self._loop.call_later(0.1, link.cut)

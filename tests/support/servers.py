@@ -1,5 +1,6 @@
 """Private PostgreSQL and Redis servers on free loopback ports."""
 
+import atexit
 import os
 import pwd
 import random
@@ -28,6 +29,8 @@ _EXTRA_PATHS = (
     "/usr/local/opt/postgresql*/bin",
     "/usr/sbin",
 )
+_PORT_BLOCK = 100
+_unused_ports = []
 
 
 def program(*names):
@@ -40,12 +43,24 @@ def program(*names):
 
 
 def free_port():
-    """Below the range that the system hands out, so that no outgoing connection takes it."""
+    """A port that no test process is given again, even while nothing listens on it."""
     while True:
-        port = random.SystemRandom().randrange(15_000, 32_000)
+        while not _unused_ports:
+            _reserve_ports()
         with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port := _unused_ports.pop()))
             return port
+
+
+def _reserve_ports():
+    """Holding the first port of a block keeps other test processes out of the whole block."""
+    # Below the range that the system hands out, so that no outgoing connection takes one.
+    first = random.SystemRandom().randrange(15_000, 32_000, _PORT_BLOCK)
+    holder = socket.socket()
+    atexit.register(holder.close)
+    with suppress(OSError):
+        holder.bind(("127.0.0.1", first))
+        _unused_ports.extend(range(first + 1, first + _PORT_BLOCK))
 
 
 def wait_until(condition, what, seconds=30):
@@ -54,6 +69,20 @@ def wait_until(condition, what, seconds=30):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return result
+
+
+def freeze(*processes):
+    """Send SIGSTOP to these `psutil` processes, and wait for it, since a signal takes a moment."""
+
+    def has_stopped(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        return True
+
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+    wait_until(lambda: all(map(has_stopped, processes)), "SIGSTOP to take effect")
 
 
 def is_listening(port):
@@ -107,16 +136,13 @@ class Server:
         return [parent, *parent.children(recursive=True)]
 
     def freeze(self):
-        self._signal_all(signal.SIGSTOP)
+        freeze(self.processes()[0])  # First, so that it starts no child that we would miss.
+        freeze(*self.processes())
 
     def thaw(self):
-        self._signal_all(signal.SIGCONT)
-
-    def _signal_all(self, number):
-        self.process.send_signal(number)  # First, so that it starts no child that we would miss.
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+                process.resume()
 
     def stop(self):
         if self.process and self.process.poll() is None:

@@ -78,11 +78,9 @@ class Traffic:
             await pair[0].sees(pair[1])
 
     def was_shown_offline(self):
-        ids = {endpoint.id for endpoint in self.endpoints}
-        return any(
-            not view["online"]
-            for endpoint in self.endpoints
-            for snapshot in endpoint.snapshots
-            for view in snapshot.values()
-            if view["machine_id"] in ids
-        )
+        """After it was shown online. An endpoint that has no lease yet truly is offline."""
+        for observer, peer in itertools.product(self.endpoints, repeat=2):
+            shown = [each[peer.id]["online"] for each in observer.snapshots if peer.id in each]
+            if not all(shown[shown.index(True) :]):
+                return True
+        return False

@@ -104,6 +104,7 @@ class Endpoint:
         self.texts = []  # Every frame, as it came.
         self.snapshots = []
         self.inbox = asyncio.Queue()
+        self._reached_by = {self}
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
@@ -178,10 +179,17 @@ class Endpoint:
         await eventually(lambda: facts.items() <= self.directory.get(machine_id, {}).items())
 
     async def reaches(self, peer):
-        """Check that a message sent now is the very next thing that the peer gets."""
+        """Check that a message is the very next thing that the peer gets.
+
+        It is sent as soon as promise 2 applies: once the peer has reached us, or shows online.
+        No snapshot tells a new connection from the one it replaced, so let that one send first.
+        """
+        if peer not in self._reached_by:
+            await self.sees(peer.id.lower())
         sent = await self.send(peer)
         frame = await peer.receive()
         assert frame.get("message_id") == sent, (frame, self.received())
+        peer._reached_by.add(self)
 
     def abort(self):
         self.socket.transport.abort()
@@ -194,6 +202,16 @@ async def pair(deployment, user=None):
     phone = await Endpoint.join(deployment.b, user, profile={"platform": "ios"})
     await desktop.sees(phone)
     return desktop, phone
+
+
+async def open_link(instance, user, target):
+    """Leave the link from `instance` to the target's instance open, with nothing unsettled.
+
+    For the next 1.75 s a message is then published at once, even if the other end has stopped.
+    """
+    sender = await Endpoint.join(instance, user)
+    await sender.reaches(target)
+    await sender.socket.close()  # The answer waits until the message is settled.
 
 
 async def rejoin(deployment, user, desktop, phone):
