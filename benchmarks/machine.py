@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager, suppress
 
 SERVER_CORE, GENERATOR_CORE = 0, 1
+ALL_CORES = os.sched_getaffinity(0)
 
 
 @contextmanager
@@ -15,6 +16,11 @@ def on_server_core():
         yield
     finally:
         os.sched_setaffinity(0, {GENERATOR_CORE})
+
+
+def use_all_cores():
+    """For this process, and those that it starts from now on."""
+    os.sched_setaffinity(0, ALL_CORES)
 
 
 def cpu_seconds(pids):

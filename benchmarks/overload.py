@@ -106,7 +106,7 @@ def curve(kind, instances, load):
 def _measure(relay, flood, load):
     bystander, resident, marks, waits = Bystander(relay), [0], [], []
     processes = [psutil.Process(pid) for pid in relay.pids()[-relay.instances :]]
-    time.sleep(0.2)
+    relay.wait_until_routable()
     started = time.monotonic()
 
     def observe():

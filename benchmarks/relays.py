@@ -4,16 +4,19 @@ import json
 import re
 import socket
 import sys
+import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+import httpx
 from websockets.frames import Frame, Opcode
 
 from benchmarks.machine import on_server_core
 from tests.support import raw, wire
 from tests.support.deployment import UNLIMITED, Production, User
 from tests.support.redis_cluster import RedisCluster
-from tests.support.servers import Postgres, Redis, Server, free_port, program
+from tests.support.servers import Postgres, Redis, Server, free_port, program, wait_until
 
 PEERS = Path(__file__).parent / "peers"
 
@@ -26,6 +29,7 @@ class Relay(ExitStack):
     """One or two instances, running while this is entered."""
 
     HAS_TWO_INSTANCES = True
+    PING = PONG = None  # A heartbeat in the relay's own protocol, and the frame that answers it.
 
     def __init__(self, instances=1, tls=None):
         super().__init__()
@@ -68,6 +72,10 @@ class Relay(ExitStack):
                     heard = heard[: ping.start()]
             link.sendall(answer)
         return link
+
+    def wait_until_routable(self):
+        """Wait for the news of the last endpoint to reach the other instance."""
+        time.sleep(0.1)
 
 
 class BridgeRelay(Relay):
@@ -114,10 +122,17 @@ class DefaultLimits(BridgeRelay):
 class OnCluster(DefaultLimits):
     """Three masters and three replicas."""
 
+    NAME = "bridge on Cluster"
+
     def start_redis(self):
         cluster = self.enter_context(RedisCluster())
         self.servers += cluster.nodes
         return cluster
+
+
+class UnlimitedOnCluster(OnCluster):
+    def limits(self):
+        return UNLIMITED
 
 
 class _Script(Server):
@@ -128,6 +143,7 @@ class _Script(Server):
 
 class SocketIO(Relay):
     NAME, PATH = "Socket.IO", b"/socket.io/?EIO=4&transport=websocket"
+    PING, PONG = b"2", client_frame(b"3")
 
     def script(self):
         return program("node"), PEERS / "socket_io.js"
@@ -148,6 +164,7 @@ class SocketIO(Relay):
 
 class PythonSocketIO(SocketIO):
     NAME = "python-socketio"
+    HAS_TWO_INSTANCES = False  # With its Redis manager it needs ten cores to keep up with `tokens`.
 
     def script(self):
         return sys.executable, PEERS / "python_socketio.py"
@@ -169,24 +186,61 @@ class Bun(SocketIO):
 
 
 class _NatsServer(Server):
-    def __init__(self, tls):
+    def __init__(self, tls, is_clustered, seed=None):
         super().__init__()
+        self.route_port, self._monitor_port = free_port(), free_port()
         security = (
             f'tls {{cert_file: "{tls.cert}", key_file: "{tls.key}"}}' if tls else "no_tls: true"
         )
-        websocket = f"websocket {{listen: 127.0.0.1:{self.port}, {security}}}"
-        (self.folder / "nats.conf").write_text(f"listen: 127.0.0.1:{free_port()}\n{websocket}")
+        lines = [
+            f"listen: 127.0.0.1:{free_port()}",
+            f"websocket {{listen: 127.0.0.1:{self.port}, {security}}}",
+        ]
+        if is_clustered:
+            routes = f'"nats://127.0.0.1:{seed.route_port}"' if seed else ""
+            lines += [
+                f"http: 127.0.0.1:{self._monitor_port}",
+                f"cluster {{name: bench, listen: 127.0.0.1:{self.route_port}, routes: [{routes}]}}",
+            ]
+        (self.folder / "nats.conf").write_text("\n".join(lines))
 
     def command(self):
         return [program("nats-server"), "--config", "nats.conf"]
 
+    def routes(self):
+        """Its connections to the other server, each with the subjects subscribed to there."""
+        url = f"http://127.0.0.1:{self._monitor_port}/routez?subs=1"
+        return httpx.get(url, trust_env=False, verify=False).json()["routes"]
+
+    def has_route_to(self, subject):
+        return any(subject in route.get("subscriptions_list", ()) for route in self.routes())
+
 
 class Nats(Relay):
+    """Two instances are a cluster of two servers, with a direct route and no store."""
+
     NAME, PATH = "NATS", b"/"
-    HAS_TWO_INSTANCES = False
+    PING, PONG = b"PING\r\n", client_frame(b"PONG\r\n", Opcode.BINARY)
 
     def start(self):
-        return [self.own(_NatsServer(self.tls)).port]
+        self._last_subjects = {}
+        first = self.own(_NatsServer(self.tls, is_clustered=self.instances > 1))
+        if self.instances > 1:
+            second = self.own(_NatsServer(self.tls, is_clustered=True, seed=first))
+            wait_until(lambda: first.routes() and second.routes(), "the route between NATS servers")
+        return [server.port for server in self.servers]
+
+    def join(self, instance, user, machine):
+        link = super().join(instance, user, machine)
+        self._last_subjects[instance % self.instances] = f"{user.id}.{machine}"
+        return link
+
+    def wait_until_routable(self):
+        """NATS drops a message for a subject that it has not heard of. It hears them in order."""
+        if self.instances > 1:
+            for instance, subject in self._last_subjects.items():
+                is_known = partial(self.servers[1 - instance].has_route_to, subject)
+                wait_until(is_known, "a subscription to reach the other NATS server")
 
     def greeting(self, user, machine):
         commands = f'CONNECT {{"verbose":false}}\r\nSUB {user.id}.{machine} 1\r\nPING\r\n'
@@ -198,3 +252,4 @@ class Nats(Relay):
 
 
 RELAYS = BridgeRelay, SocketIO, PythonSocketIO, Nats, Bun
+UNDER_DEFAULT_LIMITS = {BridgeRelay: DefaultLimits, UnlimitedOnCluster: OnCluster}

@@ -2,14 +2,14 @@
 
 from statistics import median
 
+from benchmarks.side_by_side import UNITS
 from benchmarks.workloads import WORKLOADS
 
-UNITS = {"round trip": "round trip, µs", "steady": "p99 at 20,000/s, ms"}
 COLOURS = {"bridge": "#0b6e4f", "Socket.IO": "#e0a030", "NATS": "#8896a6", "Bun": "#b0508a"}
 
 
 def figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
 
 
 def with_spread(samples):
@@ -17,20 +17,30 @@ def with_spread(samples):
     return f"{figure(median(samples))} ±{(max(samples) - min(samples)) / 2 / median(samples):.0%}"
 
 
+def with_ratio(samples, base):
+    """`with_spread`, and the median of the ratios to `base` within each round."""
+    ratio = median(sample / other for sample, other in zip(samples, base, strict=True))
+    return f"{with_spread(samples)} (**{ratio:.2f}×**)"
+
+
+def markdown(headings, rows):
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def table(samples, instances):
     rows = {name: by_relay for (name, count), by_relay in samples.items() if count == instances}
     relays = list(dict.fromkeys(relay for by_relay in rows.values() for relay in by_relay))
     title = "One instance" if instances == 1 else "Two instances"
-    lines = [[f"{title}: CPU µs a message", *relays], ["---"] * (1 + len(relays))]
+    lines = []
     for name in sorted(rows, key=[*WORKLOADS, *UNITS].index):
-        cells = []
-        for relay in relays:
-            found = rows[name].get(relay)
-            cells.append(with_spread(found) if found else "")
-            if found and relay != "bridge" and "bridge" in relays:
-                cells[-1] += f" (**{median(found) / median(rows[name]['bridge']):.2f}×**)"
+        base = rows[name].get("bridge")
+        cells = [
+            with_ratio(found, base) if base and found is not base else with_spread(found)
+            for found in map(rows[name].get, relays)
+        ]
         lines.append([UNITS.get(name, name), *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown([f"{title}: CPU µs a message", *relays], lines)
 
 
 def chart(samples):
@@ -38,7 +48,7 @@ def chart(samples):
     shapes = []
     for column, instances in enumerate((1, 2)):
         left = 110 + 390 * column
-        title = "One instance" if instances == 1 else "Two instances and Redis"
+        title = "One instance" if instances == 1 else "Two instances"
         shapes.append(f'<text x="{left}" y="44" font-weight="bold">{title}</text>')
         for row, name in enumerate(WORKLOADS):
             found = samples.get((name, instances), {})

@@ -1,4 +1,4 @@
-"""The same unicast relay on python-socketio. Its arguments are those of socket_io.js."""
+"""The same unicast relay on python-socketio. It takes socket_io.js's arguments, but no Redis."""
 
 import sys
 import time
@@ -6,12 +6,11 @@ import time
 import socketio
 import uvicorn
 
-port, redis_url, cert, key = sys.argv[1:]
+port, _, cert, key = sys.argv[1:]
 server = socketio.AsyncServer(
     async_mode="asgi",
     transports=["websocket"],
     async_handlers=False,  # Keeps the order, and spares a task for each message.
-    client_manager=socketio.AsyncRedisManager(redis_url) if redis_url else None,
 )
 identities = {}
 
