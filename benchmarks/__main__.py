@@ -4,14 +4,14 @@ from pathlib import Path
 import uvloop
 
 import benchmarks
-from benchmarks import capacity, overload, report, workers
+from benchmarks import capacity, overload, report, streams, workers
 from benchmarks.relays import RELAYS, BridgeRelay, UnlimitedOnCluster
 from benchmarks.side_by_side import UNITS, compare
 from benchmarks.workloads import WORKLOADS
 from bridge.server.process import raise_file_limit
 
 COMPARED = [*WORKLOADS, *UNITS]
-PARTS = ["side by side", *COMPARED, "cluster", "workers", "overload", *capacity.PARTS]
+PARTS = ["side by side", *COMPARED, "cluster", "workers", "streams", "overload", *capacity.PARTS]
 
 
 async def print_lines(part):
@@ -46,6 +46,8 @@ if "cluster" in parts:
     print(report.table(samples, 2), end="\n\n", flush=True)
 if "workers" in parts:
     print(workers.table(*turns), end="\n\n", flush=True)
+if "streams" in parts:
+    print(streams.table(arguments.rounds), end="\n\n", flush=True)
 if "overload" in parts:
     curves = overload.compare(relay_names, arguments.instances)
     charts["overload.svg"] = report.overload_chart(curves)

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 
-from benchmarks import agents, fleet, outages, overload, streams
+from benchmarks import agents, fleet, outages, overload
 from benchmarks.crowd import Crowd, round_trips
 from benchmarks.machine import cpu_seconds, percentile
 from benchmarks.relays import BridgeRelay, DefaultLimits
@@ -185,7 +185,6 @@ PARTS = {
     "REST": rest,
     "client": agents.client,
     "commands": agents.commands,
-    "streams": streams.streams,
     "scale": scale,
     "fleet": fleet.costs,
     "busy Redis": fleet.busy_redis,
