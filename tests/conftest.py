@@ -1,5 +1,7 @@
 """Fixtures. After every test, the instances' output is searched for secrets and crashes."""
 
+import gc
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +18,18 @@ hypothesis.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--redis-cluster", action="store_true", help="share a cluster, not one Redis")
+
+
+def pytest_configure():
+    """`nohup` and `&` ignore signals that tests send. A child inherits that, but not a handler."""
+    for number in signal.SIGHUP, signal.SIGINT:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_finish():
+    """A full garbage collection stalls a test's clients and proxies, so give it less to visit."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
