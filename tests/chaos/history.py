@@ -11,6 +11,8 @@ from tests.support.outages import EVERYWHERE, LOSING_DATA, TOTAL
 GRACE = 9.0
 # The 2 s within which sends must work again, and a margin for a busy machine.
 RECOVERY = 3.0
+# The fault of a busy machine that did not run our clients and proxies for over a second.
+OWN_STALL = "own_stall"
 
 
 @dataclass
@@ -26,7 +28,7 @@ class Fault:
         """Whether it may have disturbed this instance's use of Redis at some time in this span."""
         if self.name in ("no_fault", "unknown_item", "redis_slow") or "postgres" in self.name:
             return False
-        is_everywhere = self.name in EVERYWHERE | LOSING_DATA | {"rolling_restart"}
+        is_everywhere = self.name in EVERYWHERE | LOSING_DATA | {"rolling_restart", OWN_STALL}
         is_during = self.start < (end or start) + 1 and start < self.end + RECOVERY
         return is_during and (is_everywhere or instance in (self.instance, None))
 
@@ -223,6 +225,7 @@ class History:
                 None: True,
                 1006: "instance_killed" in faults or (is_hello and "rolling_restart" in faults),
                 1008: any(e["error"]["code"] == "endpoint_limit_exceeded" for e in each.errors),
+                1011: OWN_STALL in faults,  # No pong came. A crash is found in the output.
                 1012: "rolling_restart" in faults,
                 # Without its leases, Redis cannot show whether a later hello replaced this one.
                 1013: had_fault if is_hello else later_hello and self._lost_leases(each),

@@ -16,7 +16,7 @@ from time import monotonic
 import httpx
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from tests.chaos.history import RECOVERY, Call, Connection, History, Send
+from tests.chaos.history import OWN_STALL, RECOVERY, Call, Connection, Fault, History, Send
 from tests.chaos.world import CLUSTER_FAULTS, ENDPOINT_LIMIT, FAULTS, ClusterWorld, World
 from tests.support import wire
 
@@ -174,6 +174,14 @@ class Person:
             self.history.findings.append(f"{promise}, among {[d.record for d in self.devices]}")
 
 
+async def note_own_stalls(history):
+    while True:
+        start = monotonic()
+        await asyncio.sleep(0.1)
+        if monotonic() - start > 1.1:
+            history.faults.append(Fault(OWN_STALL, 0, start, monotonic()))
+
+
 async def run(seed, faults, say=lambda _: None, kind=World, **settings):
     """Strike once with each of `faults`, in an order of the seed's, and return the history."""
     dice, history = random.Random(seed), History(ENDPOINT_LIMIT)
@@ -182,6 +190,7 @@ async def run(seed, faults, say=lambda _: None, kind=World, **settings):
     with kind(dice, history, **settings) as world:
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=10) as http:
             people = [Person(world, http, dice.random(), machines) for _ in range(USERS)]
+            watching = asyncio.create_task(note_own_stalls(history))
 
             async def all_ready():
                 return all(
@@ -201,6 +210,7 @@ async def run(seed, faults, say=lambda _: None, kind=World, **settings):
                 pausing.set()
                 await living
                 await asyncio.gather(*(person.check_at_rest() for person in people))
+            watching.cancel()
             for device in [device for person in people for device in person.devices]:
                 device.task.cancel()  # Still open, as far as the history goes.
         world.deployment.check_output()

@@ -15,7 +15,7 @@ from tests.support.servers import Postgres, Redis, free_port, wait_until
 ENDPOINT_LIMIT = 4
 SETTINGS = UNLIMITED | {
     "heartbeat_interval": 0.5,
-    "heartbeat_timeout": 2,
+    "heartbeat_timeout": 2.4,
     "lease_ttl": 3,
     "max_endpoints": ENDPOINT_LIMIT,
     "log_level": "info",
