@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.deployment import BRISK, UNLIMITED
+from tests.support.deployment import FREQUENT_HEARTBEAT, UNLIMITED
 from tests.support.proxy import Proxy
 from tests.support.servers import Redis
 
@@ -11,7 +11,7 @@ def rig(private, own, postgres, redis):
 
     def build(*redis_options, postgres=postgres, **settings):
         own_redis = own(Redis(*redis_options))
-        settings = BRISK | UNLIMITED | {"log_level": "info"} | settings
+        settings = FREQUENT_HEARTBEAT | UNLIMITED | {"log_level": "info"} | settings
         deployment = private(
             postgres=postgres, redis=own_redis, sessions=redis, count=0, **settings
         )

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import raw
 from tests.support.abuse import ABUSES, abuse, cap_memory, writing
-from tests.support.deployment import UNLIMITED, User
+from tests.support.deployment import NO_PONG_DEADLINE, UNLIMITED, User
 from tests.support.process import BRIDGE
 from tests.support.raw import RawClient, frame
 from tests.support.wire import Endpoint, eventually, message, pair, rest
@@ -34,7 +34,8 @@ REFUSALS = {
 
 @pytest.fixture
 def capped(shared):
-    deployment = shared(tls=False, count=1, log_level="info")
+    # No other tests use these settings, so the cap stays with these.
+    deployment = shared(tls=False, count=1, log_level="info", **NO_PONG_DEADLINE)
     cap_memory(deployment.a)
     return deployment
 
@@ -72,7 +73,9 @@ async def test_each_abuse_gets_its_documented_refusal(capped, name):
 
 async def test_a_flooder_that_does_not_read_its_errors_is_closed_with_1013(private):
     # Nothing else may close it first, however slow the machine is.
-    deployment = private(count=1, **UNLIMITED, stall_timeout=600, log_level="info")
+    deployment = private(
+        count=1, **UNLIMITED | NO_PONG_DEADLINE, stall_timeout=600, log_level="info"
+    )
     client = await RawClient.join(deployment.a, deployment.login())
     with writing(client, frame(b"{") * 50_000, pause=0):
         (closed,) = await eventually(lambda: deployment.records("connection.closed"), 60)
@@ -118,12 +121,13 @@ async def test_a_user_spread_over_two_instances_gets_one_limit(shared):
     cluster = shared(user_message_rate=rate, log_level="info")
     user = cluster.login()
     endpoints = [await Endpoint.join(instance, user) for instance in cluster.instances * 2]
-    started = time.monotonic()
+    due = started = time.monotonic()
     while time.monotonic() - started < 4.8:
         for endpoint in endpoints:
             for _ in range(4):
                 await endpoint.send_frame(message(endpoint.id))
-        await asyncio.sleep(0.02)
+        due += 0.02  # By the clock, so that a slow machine still sends over the limit.
+        await asyncio.sleep(due - time.monotonic())
     for endpoint in endpoints:
         await endpoint.socket.close()
     lasted = time.monotonic() - started

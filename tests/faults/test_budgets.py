@@ -1,10 +1,11 @@
 """Promise 8 for the memory that users share: send queues, and messages that have partly arrived."""
 
 import asyncio
+import time
 
 from bridge.http.transport.parser_pool import RECENT_SECONDS
 from tests.support import raw
-from tests.support.deployment import UNLIMITED
+from tests.support.deployment import NO_PONG_DEADLINE, UNLIMITED
 from tests.support.raw import RawClient, fill, frame, stalled_pair
 from tests.support.wire import MAX_FRAME, Endpoint, eventually, pair
 
@@ -49,11 +50,23 @@ async def test_a_full_queue_answers_target_busy_and_delivers_what_it_took(shared
     assert [await next_id(stalled) for _ in taken] == taken
 
 
+async def chunks_taken(sender, stalled):
+    sent = await fill(sender, stalled.id, 250_000)
+    refusal = await sender.receive()
+    assert refusal["error"]["code"] == "target_busy"
+    return sent.index(refusal["reply_to"])
+
+
 async def stall_readers(deployment, count):
-    for _ in range(count):
-        sender, stalled = await stalled_pair(deployment, deployment.login())
-        await fill(sender, stalled.id, 250_000)
-        assert (await sender.receive())["error"]["code"] == "target_busy"
+    """One new queue each second may fill up. These are older, so that our speed does not matter."""
+    pairs = [await stalled_pair(deployment, deployment.login()) for _ in range(count)]
+    for sender, stalled in pairs:
+        for _ in range(4):  # More than the socket's buffers hold.
+            await sender.send(stalled, CHUNK)
+        await settled(sender)
+    await asyncio.sleep(1)
+    for each in pairs:
+        await chunks_taken(*each)
 
 
 async def send_to_slow_reader(deployment, chunks):
@@ -70,7 +83,7 @@ async def send_to_slow_reader(deployment, chunks):
 
 async def test_stalled_readers_leave_room_for_another_users_healthy_reader(private):
     # Together they ask for over twice the budget.
-    limits = {"instance_queue_bytes": "128MiB", "stall_timeout": 600}
+    limits = {"instance_queue_bytes": "128MiB", "stall_timeout": 600} | NO_PONG_DEADLINE
     deployment = private(count=1, **UNLIMITED | limits, log_level="info")
     await stall_readers(deployment, 38)
     assert 64 * MIB < deployment.a.metric("bridge_mailbox_bytes") < 120 * MIB
@@ -82,6 +95,11 @@ async def test_stalled_readers_leave_room_for_another_users_healthy_reader(priva
     await settled(sender)
     assert [await next_id(reader) for _ in burst] == burst
 
+    started = time.monotonic()
+    pairs = [await stalled_pair(deployment, deployment.login()) for _ in range(3)]
+    whole_queues = sum([await chunks_taken(*each) > 16 for each in pairs])
+    assert whole_queues <= 1 + time.monotonic() - started
+
 
 async def leave_frames_unfinished(deployment, count):
     clients = [await RawClient.join(deployment.a, deployment.login()) for _ in range(count)]
@@ -92,7 +110,7 @@ async def leave_frames_unfinished(deployment, count):
 
 
 async def test_unfinished_frames_stay_within_their_budget_and_give_it_back(private):
-    deployment = private(count=1, instance_read_bytes="32MiB", log_level="info")
+    deployment = private(count=1, instance_read_bytes="32MiB", log_level="info", **NO_PONG_DEADLINE)
     instance = deployment.a
     pairs = [await pair(deployment) for _ in range(4)]
     before = instance.resident_bytes()

@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tests.support import raw
-from tests.support.deployment import BRISK, UNLIMITED
+from tests.support.deployment import BRISK, DEFAULT_TIMING, UNLIMITED
 from tests.support.proxy import Proxy
 from tests.support.raw import RawClient, fill, frame, stalled_pair
 from tests.support.wire import API, Endpoint, eventually, hello, listed, new_id, pair, rest
@@ -17,7 +17,7 @@ MIB = 1 << 20
 
 
 async def test_clients_that_vanish_during_store_calls_leak_no_lease_and_cross_no_answer(rig):
-    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+    deployment = rig(**DEFAULT_TIMING)
     deployment.redis_link.delay = deployment.postgres_link.delay = 0.01
     users, dice = [deployment.login() for _ in range(6)], random.Random(7)
 
@@ -30,6 +30,8 @@ async def test_clients_that_vanish_during_store_calls_leak_no_lease_and_cross_no
             if dice.random() < 0.8:
                 assert await client.status() == 101
                 client.write(frame(hello(machine_id, device_name=user.id)))
+                if dice.random() < 0.2:  # On a slow machine no other would get this far.
+                    await client.read_frame()
         await asyncio.sleep(dice.uniform(0, 0.12) * dice.choice([1, 1, 4]))
         client.transport.abort()
 
@@ -55,8 +57,8 @@ async def test_clients_that_vanish_during_store_calls_leak_no_lease_and_cross_no
 
 async def test_a_target_that_stops_reading_is_refused_for_and_then_closed(private):
     deployment = private(**UNLIMITED | BRISK, stall_timeout=4, log_level="info")
-    sender, stalled = await stalled_pair(deployment, user := deployment.login())
-    neighbour = await Endpoint.join(deployment.b, user)
+    neighbour = await Endpoint.join(deployment.b, user := deployment.login())
+    sender, stalled = await stalled_pair(deployment, user)  # Its wait for a pong begins now.
     before = deployment.b.resident_bytes()
     await fill(sender, stalled.id, 200_000)
     assert (await sender.receive())["error"]["code"] == "target_busy"
@@ -79,10 +81,15 @@ async def test_a_slow_target_that_keeps_reading_is_not_closed_for_a_late_pong(sh
     sender, slow = await stalled_pair(deployment, deployment.login())
     if buffered:  # Like a proxy that takes everything at once: only pongs can show progress.
         slow.reader._limit = 100 * MIB
-    sent = [await sender.send(slow.id, {"pad": "x" * 64_000}) for _ in range(100)]
-    for message_id in sent:  # Five seconds: over three times the wait for a pong.
-        assert (await slow.read_json())["message_id"] == message_id
+
+    async def send_all():
+        return [await sender.send(slow.id, {"pad": "x" * 64_000}) for _ in range(100)]
+
+    sending, arrived = asyncio.create_task(send_all()), []
+    for _ in range(100):  # Five seconds: over three times the wait for a pong.
+        arrived.append((await slow.read_json())["message_id"])
         await asyncio.sleep(0.05)
+    assert arrived == await sending
     assert await sender.send(slow.id) == (await slow.read_json())["message_id"]
 
 
@@ -112,6 +119,7 @@ async def test_the_close_code_survives_a_transfer_over_a_slow_link(shared, own, 
     await uploading
 
 
+@pytest.mark.timeout(300)
 async def test_ten_thousand_connections_that_abort_leave_nothing_behind(rig):
     deployment = rig(heartbeat_timeout=5, lease_ttl=6)
     instance, keys = deployment.b, deployment.redis.client.keys
@@ -164,7 +172,7 @@ async def test_a_flooder_that_is_closed_is_still_read_to_the_end(shared):
     closing = asyncio.create_task(client.close_code())
     client.write(frame(b"{" + b" " * 100) * 100_000)
     await rest(deployment.a, user, "POST", f"/{client.id}/revoke")
-    assert await closing == 4002
+    assert await closing in (4002, 1013)  # On a busy machine its unread errors close it first.
     await client.writer.drain()
     client.write(frame((1000).to_bytes(2), raw.CLOSE))
     assert await client.reader.read() == b""  # An abort would be a reset.

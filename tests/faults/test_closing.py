@@ -1,13 +1,12 @@
 """An endpoint's close is answered only after the errors for its last messages."""
 
-import asyncio
 import json
-import signal
 
 import pytest
 
+from tests.support.deployment import DEFAULT_TIMING, NO_PONG_DEADLINE
 from tests.support.raw import CLOSE, TEXT, RawClient, fill, frame, stalled_pair
-from tests.support.wire import Endpoint, message, new_id
+from tests.support.wire import Endpoint, eventually, message, new_id, open_link
 
 
 async def send_and_close(client, target_id, size=0):
@@ -23,7 +22,7 @@ async def send_and_close(client, target_id, size=0):
 
 
 async def test_each_kind_of_refusal_comes_before_the_answer(rig):
-    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+    deployment = rig(**DEFAULT_TIMING, stall_timeout=600)
     user = deployment.login()
     desktop, stalled = await stalled_pair(deployment, user)
     await fill(desktop, stalled.id, 200_000)
@@ -43,14 +42,13 @@ async def test_each_kind_of_refusal_comes_before_the_answer(rig):
 
 @pytest.mark.parametrize("then_dies", [False, True], ids=["frozen", "killed"])
 async def test_a_close_whose_messages_cannot_be_settled_is_answered_with_1013(private, then_dies):
-    deployment = private()
+    deployment = private(**NO_PONG_DEADLINE)
     phone = await Endpoint.join(deployment.b, user := deployment.login())
     desktop, laptop = [await RawClient.join(deployment.a, user) for _ in range(2)]
+    await open_link(deployment.a, user, phone)
+    deployment.b.freeze()
     desktop.write(frame(message(phone.id)))
-    await phone.receive()
-    deployment.b.process.send_signal(signal.SIGSTOP)
-    desktop.write(frame(message(phone.id)))
-    await asyncio.sleep(0.1)
+    await eventually(lambda: deployment.a.metric("bridge_messages_total", result="forwarded") == 2)
     if then_dies:
         deployment.b.kill()
     # The user's other connections have nothing to do with that.
@@ -59,12 +57,11 @@ async def test_a_close_whose_messages_cannot_be_settled_is_answered_with_1013(pr
 
 
 async def test_a_message_to_a_connection_that_has_since_ended_does_not_hold_up_a_close(private):
-    deployment = private()
+    deployment = private(**NO_PONG_DEADLINE)
     phone = await Endpoint.join(deployment.b, user := deployment.login())
     desktop = await RawClient.join(deployment.a, user)
-    desktop.write(frame(message(phone.id)))
-    await phone.receive()
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    await open_link(deployment.a, user, phone)
+    deployment.b.freeze()
     desktop.write(frame(message(phone.id)))
     await Endpoint.join(deployment.a, user, phone.id)
     assert await send_and_close(desktop, phone.id) == ([], 1000)

@@ -6,12 +6,12 @@ import time
 import httpx
 import pytest
 
-from tests.support.deployment import BRISK, User, log_in
+from tests.support.deployment import FREQUENT_HEARTBEAT, User, log_in
 from tests.support.process import run_bridge
 from tests.support.redis_cluster import RedisCluster
 from tests.support.servers import PASSWORD, Redis, free_port
 from tests.support.traffic import Traffic
-from tests.support.wire import Endpoint, eventually, pair, rest
+from tests.support.wire import Endpoint, eventually, is_ready, pair, rest
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +45,14 @@ async def test_losing_a_master_disconnects_nobody_and_spares_the_others(private,
     deployment = private(redis=redis, heartbeat_interval=1, log_level="info")
     others = await traffic_by_master(deployment)
     master, affected = others.popitem()
+    # A third of them, unless another test has moved a slot.
+    partitions = [redis.master_of(slot) for slot in redis.used_slots()].count(master)
     others_replicas = [node for node in redis.nodes if not node.is_master]
 
     master.stop() if fault == "killed" else master.freeze()
     try:
-        await eventually(lambda: deployment.a.metric("bridge_partitions_down") == 4)
-        assert httpx.get(f"{deployment.a.url}/readyz", trust_env=False).status_code == 200
+        await eventually(lambda: deployment.a.metric("bridge_partitions_down") == partitions)
+        assert await is_ready(deployment.a)
         await eventually(lambda: any(node.is_master for node in others_replicas), 30)
         await affected.finish()
         assert affected.refused
@@ -79,7 +81,7 @@ async def test_a_slot_that_moves_is_a_gap_for_its_own_users_alone(private, redis
 
 
 async def test_a_login_is_found_while_its_slot_moves(private, redis):
-    deployment, user = private(redis=redis, count=1, **BRISK), User.new()
+    deployment, user = private(redis=redis, count=1, **FREQUENT_HEARTBEAT), User.new()
     key = f"lookup:monkeycode_ai_session:{log_in(redis.client, user).cookie}"
     endpoint = await Endpoint.join(deployment.a, user)
 

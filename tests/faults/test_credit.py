@@ -1,8 +1,10 @@
 """Bulk between instances, under default limits and Redis's default subscriber buffer."""
 
 import asyncio
-import signal
 
+import pytest
+
+from tests.support.deployment import NO_PONG_DEADLINE
 from tests.support.proxy import Proxy
 from tests.support.raw import RawClient, frame
 from tests.support.servers import Redis
@@ -10,6 +12,7 @@ from tests.support.wire import Endpoint, eventually, message, pair
 
 CHUNK = "A" * 250_000
 FILE_CHUNKS = 28  # 5 MiB in Base64.
+SETTINGS = NO_PONG_DEADLINE | {"log_level": "info"}  # The senders read nothing.
 
 
 async def bulk_pair(deployment, sending_instance):
@@ -38,24 +41,25 @@ def subscriber_buffer(redis):
 
 
 async def test_files_for_an_instance_that_pauses_arrive_whole(private, own):
-    deployment = private(redis=own(Redis()), log_level="info")
+    deployment = private(redis=own(Redis()), **SETTINGS)
     pairs = [await bulk_pair(deployment, deployment.a) for _ in range(8)]
     transfers = asyncio.gather(*(transfer(*each) for each in pairs))
     await eventually(lambda: pairs[0][1].texts or pairs[0][1].inbox.qsize() or transfers.done())
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    deployment.b.freeze()
     await asyncio.sleep(0.3)
     piled_up = subscriber_buffer(deployment.redis)
-    deployment.b.process.send_signal(signal.SIGCONT)
+    deployment.b.thaw()
     await transfers
     assert piled_up < 8 << 20
     assert_undisturbed(deployment)
     assert deployment.a.metric("bridge_credit_waits_total") > 0
 
 
+@pytest.mark.timeout(300)
 async def test_twenty_instances_together_cannot_overflow_the_subscriber_buffer(private, own):
     # Lowered to the soft limit, so that passing it for even a moment drops the subscriber.
     redis = own(Redis("--client-output-buffer-limit", "pubsub 8mb 0 0"))
-    deployment = private(redis=redis, log_level="info")
+    deployment = private(redis=redis, **SETTINGS)
     senders = [deployment.a]
     while len(senders) < 20:
         senders += [each.wait_until_started() for each in [deployment.launch() for _ in "12"]]
@@ -64,9 +68,9 @@ async def test_twenty_instances_together_cannot_overflow_the_subscriber_buffer(p
 
     transfers = asyncio.gather(*(transfer(*each, chunks=12) for each in pairs))
     while not transfers.done():
-        deployment.b.process.send_signal(signal.SIGSTOP)
+        deployment.b.freeze()
         await asyncio.sleep(0.3)
-        deployment.b.process.send_signal(signal.SIGCONT)
+        deployment.b.thaw()
         await asyncio.wait([transfers], timeout=0.5)
     await transfers
     assert deployment.b.metric("bridge_subscription_losses_total") == before
@@ -74,7 +78,7 @@ async def test_twenty_instances_together_cannot_overflow_the_subscriber_buffer(p
 
 async def test_over_a_slow_link_a_file_arrives_whole_and_small_messages_overtake_it(private, own):
     redis = own(Redis())
-    deployment = private(redis=redis, count=0, log_level="info")
+    deployment = private(redis=redis, count=0, **SETTINGS)
     for link in [own(Proxy(redis.port, rate=6_000_000)) for _ in "ab"]:
         deployment.add_instance(redis_url=redis.url(link.port))
     desktop, phone = await pair(deployment)

@@ -12,10 +12,19 @@ from hypothesis import strategies as st
 
 from benchmarks.rolling_restart import RollingRestart
 from bridge.actors.drain import Drain
-from tests.support.deployment import BRISK, UNLIMITED, Development
+from tests.support.deployment import FREQUENT_HEARTBEAT, NO_PONG_DEADLINE, UNLIMITED, Development
 from tests.support.raw import CLOSE, TEXT, fill, stalled_pair
 from tests.support.servers import Redis
-from tests.support.wire import Endpoint, eventually, http, is_ready, listed, pair, upgrade
+from tests.support.wire import (
+    Endpoint,
+    eventually,
+    http,
+    is_ready,
+    listed,
+    open_link,
+    pair,
+    upgrade,
+)
 
 BOTH_SIGNALS = pytest.mark.parametrize(
     "number", [signal.SIGUSR1, signal.SIGTERM], ids=["drain", "stop"]
@@ -34,7 +43,7 @@ async def state_of(instance):
 
 
 async def test_a_draining_instance_takes_nobody_new_but_routes_until_sigterm(private):
-    deployment = private(drain_seconds=3600)
+    deployment = private(drain_seconds=3600, **NO_PONG_DEADLINE)
     desktop, phone = await pair(deployment, user := deployment.login())
     _, _stalled = await stalled_pair(deployment, user)  # It keeps the shutdown open to be seen.
     assert await state_of(deployment.b) == ("serving", 0, 0)
@@ -59,8 +68,8 @@ async def test_a_draining_instance_takes_nobody_new_but_routes_until_sigterm(pri
 
 
 async def test_closes_are_paced_and_take_whoever_has_been_silent_longest_by_then(private):
-    # The heartbeat is brisk, and every close brings a snapshot. Neither counts as a message.
-    deployment = private(drain_seconds=6, **BRISK)
+    # The heartbeat is frequent, and every close brings a snapshot. Neither counts as a message.
+    deployment = private(drain_seconds=6, **FREQUENT_HEARTBEAT)
     instance, user = deployment.a, deployment.login()
     other = await Endpoint.join(deployment.b, user)
     receiver, sender, silent, first = [await Endpoint.join(instance, user) for _ in range(4)]
@@ -126,16 +135,16 @@ async def test_a_full_send_queue_is_delivered_before_the_close(private, number):
 @BOTH_SIGNALS
 async def test_the_close_waits_for_earlier_messages_and_later_ones_are_refused(private, number):
     deployment = private(drain_seconds=0.01)
-    desktop, phone = await pair(deployment)
-    await desktop.reaches(phone)
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    await open_link(deployment.a, user, phone)
+    deployment.b.freeze()
     earlier = await desktop.send(phone)
     await desktop.reaches(desktop)
     deployment.a.process.send_signal(number)
     await eventually(lambda: deployment.a.metric("bridge_closes_total", code="1012") == 1)
     later = await desktop.send(phone)
     assert (await desktop.error(later))["code"] == "service_unavailable"
-    deployment.b.process.send_signal(signal.SIGCONT)
+    deployment.b.thaw()
     assert await desktop.ending() == (None, 1012)
     if earlier not in [frame.get("reply_to") for frame in desktop.received()]:
         assert (await phone.receive())["message_id"] == earlier

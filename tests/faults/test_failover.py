@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.deployment import BRISK
+from tests.support.deployment import FREQUENT_HEARTBEAT
 from tests.support.process import run_bridge
 from tests.support.servers import PASSWORD, PgBouncer, Redis, Sentinel, free_port
 from tests.support.traffic import Traffic
@@ -23,6 +23,11 @@ async def test_a_sentinel_failover_disconnects_nobody(private, own, is_planned):
     traffic = await Traffic.start(deployment)
     await eventually(lambda: replica.client.keys("lookup:*"))  # The login must outlast the master.
 
+    def has_examined_the_replica():
+        known = sentinel.client.sentinel_slaves("main")
+        return any(each["master-link-status"] == "ok" for each in known)
+
+    await eventually(has_examined_the_replica)
     if is_planned:
         sentinel.client.execute_command("SENTINEL", "FAILOVER", "main")
     else:
@@ -48,7 +53,7 @@ async def test_redis_over_tls_needs_a_trusted_certificate(private, own, certific
 
 
 async def test_everything_works_behind_pgbouncer_in_transaction_mode(private, own, postgres):
-    bouncer, deployment = own(PgBouncer(postgres)), private(count=0, **BRISK)
+    bouncer, deployment = own(PgBouncer(postgres)), private(count=0, **FREQUENT_HEARTBEAT)
     url = postgres.url(deployment.database, bouncer.port)
     for instance in [deployment.launch(database_url=url) for _ in range(2)]:
         instance.wait_until_started()

@@ -1,7 +1,6 @@
 """Promise 5: what happens to an endpoint while its instance is cut off or frozen."""
 
 import asyncio
-import signal
 from contextlib import suppress
 
 import pytest
@@ -127,10 +126,10 @@ async def test_endpoints_that_move_from_a_frozen_instance_do_not_wait_in_turn(pr
     deployment = private()
     user = deployment.login()
     old = [await Endpoint.join(deployment.b, user) for _ in range(6)]
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    deployment.b.freeze()
     # In turn they would take 12 s, and a hello is refused after 8 s.
     new = await asyncio.gather(*(Endpoint.join(deployment.a, user, each.id) for each in old))
-    deployment.b.process.send_signal(signal.SIGCONT)
+    deployment.b.thaw()
     assert [await each.ending() for each in old] == [(None, 4001)] * 6
     await new[0].reaches(new[5])
 

@@ -1,14 +1,13 @@
 """Instances that die, freeze and restart."""
 
 import asyncio
-import signal
 import sys
 import time
 
-from tests.support.deployment import BRISK
+from tests.support.deployment import DEFAULT_TIMING, FREQUENT_HEARTBEAT
 from tests.support.raw import fill, stalled_pair
 from tests.support.servers import Redis
-from tests.support.wire import Endpoint, http, listed, pair, rejoin, rest, upgrade
+from tests.support.wire import Endpoint, http, listed, open_link, pair, rejoin, rest, upgrade
 
 
 async def test_a_killed_instances_endpoints_are_refused_for_and_go_offline_with_their_lease(
@@ -31,12 +30,12 @@ async def test_a_killed_instances_endpoints_are_refused_for_and_go_offline_with_
 
 
 async def test_an_instance_that_wakes_from_a_freeze_leaves_a_newer_lease_alone(private):
-    deployment = private(**BRISK)
+    deployment = private(**FREQUENT_HEARTBEAT)
     desktop, phone = await pair(deployment, user := deployment.login())
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    deployment.b.freeze()
     new_phone = await Endpoint.join(deployment.a, user, phone.id)
     await phone.send(desktop)
-    deployment.b.process.send_signal(signal.SIGCONT)
+    deployment.b.thaw()
     assert await phone.ending() == (None, 4001)
     await asyncio.sleep(1)  # Its late clean-up must leave the new lease alone.
     await new_phone.reaches(desktop)
@@ -55,7 +54,7 @@ async def test_a_stopping_instance_says_1012_and_releases_only_its_own_leases(pr
 
 
 async def test_a_stalled_client_and_a_frozen_redis_do_not_hold_up_a_shutdown(rig):
-    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+    deployment = rig(**DEFAULT_TIMING)
     sender, stalled = await stalled_pair(deployment, user := deployment.login())
     await fill(sender, stalled.id, 200_000)
     others = [await Endpoint.join(deployment.b, deployment.login()) for _ in range(3)]
@@ -73,8 +72,8 @@ async def test_a_stalled_client_and_a_frozen_redis_do_not_hold_up_a_shutdown(rig
 
 async def test_a_pattern_subscriber_does_not_hide_a_dead_instance(private, own):
     deployment = private(redis=own(Redis()))
-    desktop, phone = await pair(deployment)
-    await desktop.reaches(phone)
+    desktop, phone = await pair(deployment, user := deployment.login())
+    await open_link(deployment.a, user, phone)
     own(deployment.redis.client.pubsub()).psubscribe("*")
     deployment.b.kill()
     await asyncio.sleep(2)

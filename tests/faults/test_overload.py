@@ -1,16 +1,17 @@
 """Promise 9: past capacity senders wait, and the instance's own delay never counts against them."""
 
 import asyncio
-import signal
 import time
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+import psutil
 import pytest
 
 from bridge.server.process import raise_file_limit
 from tests.support import raw
 from tests.support.abuse import writing
+from tests.support.deployment import NO_PONG_DEADLINE
 from tests.support.flood import MARK, Flood
 from tests.support.proxy import Proxy
 from tests.support.raw import RawClient, frame
@@ -24,7 +25,14 @@ def _many_files():
     raise_file_limit()
 
 
-def take_socket(client):
+async def take_socket(client):
+    """A ping that the client has already taken from the socket must be answered first."""
+    client.transport.pause_reading()
+    client.reader.feed_eof()
+    while not client.reader.at_eof():
+        opcode, payload = await client.read_frame()
+        if opcode == raw.PING:
+            client.write(frame(payload, raw.PONG))
     bare = client.transport.get_extra_info("socket").dup()
     client.transport.abort()
     return bare
@@ -40,7 +48,7 @@ async def flooding(deployment, users, rate, seconds):
             target = await RawClient.join(deployment.b, user)
             await sender.read_json()  # The snapshot that shows the target.
             small = frame(message(target.id, {"pad": "x" * 200 + MARK}))
-            flood.add(take_socket(sender), take_socket(target), small)
+            flood.add(await take_socket(sender), await take_socket(target), small)
         offering = asyncio.create_task(asyncio.to_thread(flood.offer, rate, seconds))
         try:
             yield flood, offering
@@ -50,19 +58,28 @@ async def flooding(deployment, users, rate, seconds):
 
 @contextmanager
 def stopped(instance):
-    instance.process.send_signal(signal.SIGSTOP)
+    instance.freeze()
     try:
         yield
     finally:
-        instance.process.send_signal(signal.SIGCONT)
+        instance.thaw()
 
 
 async def overload(instance, offering):
     """Let input pile up again and again, which puts even a fast machine past its capacity."""
+    process = psutil.Process(instance.process.pid)
+
+    def worked():
+        return sum(process.cpu_times()[:2])
+
     while not offering.done():
         with stopped(instance):
             await asyncio.sleep(0.15)
+        enough = worked() + 0.1
         await asyncio.sleep(0.05)
+        # A busy machine may not have run it meanwhile, and an instance that never runs is cut off.
+        while process.status() == psutil.STATUS_RUNNING and worked() < enough:
+            await asyncio.sleep(0.01)
 
 
 @pytest.mark.parametrize(("users", "rate", "count"), [(100, 450, 2), (300, 50, 1), (100, 500, 1)])
@@ -84,7 +101,8 @@ async def test_honest_senders_past_capacity_wait_and_lose_nothing(shared, users,
 
 async def test_an_abuser_is_closed_while_others_overload_the_instance(shared):
     # The abuser is only refused, and so only closed, if its fair share is above its limit.
-    deployment = shared(tls=False, count=1, log_level="info", endpoint_message_rate=50)
+    settings = NO_PONG_DEADLINE | {"endpoint_message_rate": 50}
+    deployment = shared(tls=False, count=1, log_level="info", **settings)
     abuser = await RawClient.join(deployment.a, deployment.login())
     async with flooding(deployment, 200, 45, 7) as (flood, offering):
         overloading = asyncio.create_task(overload(deployment.a, offering))
@@ -165,7 +183,8 @@ async def reconnect(instance, user, patience):
 async def test_a_slow_database_serves_no_abandoned_hello_and_welcomes_everyone(
     private, own, postgres
 ):
-    deployment, link = private(count=0, log_level="info"), own(Proxy(postgres.port))
+    deployment = private(count=0, log_level="info", hello_timeout=600)
+    link = own(Proxy(postgres.port))
     instance = deployment.add_instance(database_url=postgres.url(deployment.database, link.port))
     await Endpoint.join(instance, deployment.login())
     leaving = [await RawClient.open(instance, deployment.login()) for _ in range(100)]
@@ -178,6 +197,7 @@ async def test_a_slow_database_serves_no_abandoned_hello_and_welcomes_everyone(
     link.heal()
     async with asyncio.timeout(60):  # One statement for each hello would take 120 seconds.
         await asyncio.gather(*(reconnect(instance, deployment.login(), 10) for _ in range(300)))
+    await eventually(lambda: len(instance.records("endpoint.registered")) >= 1 + 300)
     assert len(instance.records("endpoint.registered")) == 1 + 300
 
 
@@ -189,12 +209,14 @@ async def poll(instance, user, connections, seconds):
 
     async def keep_asking():
         client = await RawClient.dial(instance)
-        while time.monotonic() < deadline:
+        while True:
             client.write(request)
             status, *lines = (await client.reader.readuntil(b"\r\n\r\n")).decode().splitlines()
             headers = dict(line.lower().split(": ", 1) for line in lines if line)
             await client.reader.readexactly(int(headers["content-length"]))
             answers[int(status.split()[1]), int(headers.get("retry-after", 0)) > 0] += 1
+            if time.monotonic() > deadline:
+                return
 
     await asyncio.gather(*(keep_asking() for _ in range(connections)))
     return answers

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from tests.support.deployment import DEFAULT_TIMING
 from tests.support.servers import Postgres
 from tests.support.wire import Endpoint, eventually, listed, new_id, pair, rest
 
@@ -37,7 +38,7 @@ async def test_without_postgres_endpoints_keep_talking_and_the_rest_is_told_to_r
 
 
 async def test_a_change_that_an_instance_could_not_read_reaches_it_later(rig):
-    deployment = rig(heartbeat_interval=30, lease_ttl=60)
+    deployment = rig(**DEFAULT_TIMING)
     desktop, phone = await pair(deployment, user := deployment.login())
     deployment.postgres_link.refuse()
     tablet = await Endpoint.join(deployment.b, user)

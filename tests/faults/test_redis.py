@@ -1,14 +1,13 @@
 """Promises 1, 3 and 6 while Redis, or the way to it, fails: nobody is closed within the grace."""
 
 import asyncio
-import signal
 import time
 
 import msgspec
 import pytest
 
-from tests.support.deployment import BRISK, DEFAULT_TIMING
-from tests.support.outages import OUTAGES, TOTAL
+from tests.support.deployment import DEFAULT_TIMING, FREQUENT_HEARTBEAT
+from tests.support.outages import LOSING_DATA, OUTAGES, TOTAL
 from tests.support.proxy import Proxy, subscribers
 from tests.support.servers import Postgres
 from tests.support.traffic import Traffic
@@ -18,6 +17,7 @@ from tests.support.wire import (
     http,
     is_ready,
     listed,
+    open_link,
     pair,
     rejoin,
     rest,
@@ -44,17 +44,19 @@ async def test_every_connection_stays_and_every_message_is_accounted_for(rig, na
             assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
             assert (await rest(deployment.a, traffic.user)).json()["code"] == 503
             assert (await http(deployment.a, "GET", "/healthz")).status_code == 200
-            assert deployment.a.metric("bridge_suspended_users") == 1
+            await eventually(lambda: deployment.a.metric("bridge_suspended_users") == 1)
     await asyncio.sleep(0.5)
+    await eventually(lambda: deployment.a.metric("bridge_subscription_losses_total") >= 1)
+    for each in deployment.instances if name in LOSING_DATA else ():
+        await eventually(lambda each=each: each.records("subscription.data_in_doubt"))
     await traffic.finish()
     assert not traffic.was_shown_offline()
     assert name not in TOTAL or (local, "service_unavailable") in traffic.refused
-    assert deployment.a.metric("bridge_subscription_losses_total") >= 1
     assert all(view["online"] for view in (await listed(deployment.b, traffic.user)).values())
 
 
 async def test_leases_that_expire_during_an_outage_are_taken_again(rig):
-    deployment = rig()
+    deployment = rig(heartbeat_timeout=2.4, lease_ttl=3)
     traffic = await Traffic.start(deployment)
     async with outage(deployment, "redis_refuses"):
         await traffic.endpoints[2].sees(traffic.endpoints[0], online=False)
@@ -108,15 +110,15 @@ async def test_a_message_that_is_still_unsettled_after_the_grace_closes_its_send
     deployment = private(outage_grace=1)
     desktop, phone = await pair(deployment, user := deployment.login())
     laptop, tablet = await pair(deployment, user)
-    await desktop.reaches(phone)
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    await open_link(deployment.a, user, phone)
+    deployment.b.freeze()
     await desktop.send(phone)
     await laptop.send(tablet)
     await Endpoint.join(deployment.a, user, tablet.id)  # So the laptop's target has ended.
     assert await desktop.ending() == TOLD_TO_RETRY
     assert not [frame for frame in desktop.received() if "reply_to" in frame]
     await laptop.reaches(laptop)
-    assert deployment.a.metric("bridge_messages_total", result="unknown") >= 2
+    await eventually(lambda: deployment.a.metric("bridge_messages_total", result="unknown") >= 2)
 
 
 async def test_what_an_instance_cannot_read_on_its_channel_is_counted_and_closes_nobody(rig):
@@ -146,7 +148,7 @@ async def test_a_long_quiet_spell_changes_nothing(rig):
 
 async def test_without_the_session_redis_nobody_is_logged_out(private, own, redis):
     link = own(Proxy(redis.port))
-    deployment = private(session_redis_url=redis.url(link.port), **BRISK)
+    deployment = private(session_redis_url=redis.url(link.port), **FREQUENT_HEARTBEAT)
     desktop, phone = await pair(deployment, user := deployment.login())
     link.refuse()
     assert (await upgrade(deployment.a, user)).status_code == 503
@@ -164,7 +166,7 @@ async def test_a_message_for_a_connection_that_was_replaced_on_the_way_is_stale(
     deployment.redis_link.black_hole(subscribers)  # So `a` goes on using the old generation.
     new_phone = await Endpoint.join(deployment.b, user, phone.id)
     sent = await desktop.send(phone)
-    await asyncio.sleep(0.1)
+    await desktop.reaches(desktop)  # So `a` has routed the message before it.
     deployment.redis_link.heal()
     error = await desktop.error(sent)
     assert (error["code"], error["retryable"]) == ("stale_route", True)

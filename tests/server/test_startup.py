@@ -144,7 +144,8 @@ async def test_audit_records_are_written_at_every_log_level(private):
 
 async def test_dev_keeps_endpoints_and_the_cookie_and_ignores_production_settings(tmp_path):
     folder = tmp_path / "new folder"
-    with Bridge("dev", "--data-dir", folder, host="0.0.0.0", **UNUSED_STORES) as first:
+    settings = UNUSED_STORES | {"host": "0.0.0.0", "port": free_port()}
+    with Bridge("dev", "--data-dir", folder, **settings) as first:
         exports = first.exports()
         assert exports["BRIDGE_URL"] == first.url == f"http://127.0.0.1:{first.port}"
         user = User("", exports["BRIDGE_COOKIE"])
@@ -164,8 +165,10 @@ async def test_dev_keeps_endpoints_and_the_cookie_and_ignores_production_setting
 
 async def test_the_built_wheel_runs_outside_the_checkout(private, own, tmp_path):
     source, home = tmp_path / "source", tmp_path / "environment"
+    # Other processes rename files in `__pycache__` meanwhile.
+    generated = shutil.ignore_patterns("*.egg-info", "__pycache__")
     for folder in "src", "db":
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("*.egg-info"))
+        shutil.copytree(ROOT / folder, source / folder, ignore=generated)
     for file in "pyproject.toml", "README.md":
         shutil.copy(ROOT / file, source)
 

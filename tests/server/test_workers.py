@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.deployment import UNLIMITED
 from tests.support.process import BRIDGE, run_bridge
 from tests.support.scenes import actors, get
-from tests.support.servers import PASSWORD, free_port, is_listening, wait_until
+from tests.support.servers import PASSWORD, free_port, freeze, is_listening, wait_until
 from tests.support.wire import Endpoint, eventually, http, is_ready, upgrade
 
 EXPIRY = "bridge_tls_certificate_expiry_timestamp_seconds"
@@ -158,8 +158,7 @@ async def test_a_frozen_worker_keeps_its_figures_gets_no_connection_and_is_repla
     instance = deployment.a
     stuck, _ = await one_on_each(deployment)
     connections = instance.metric("bridge_connections")
-    (frozen := worker(instance, 1)).suspend()
-    await eventually(lambda: frozen.status() == psutil.STATUS_STOPPED)  # A signal takes a moment.
+    freeze(frozen := worker(instance, 1))
     assert instance.metric("bridge_workers_answering") == 1
     assert instance.metric("bridge_connections") == connections
     assert instance.metric("bridge_handshakes_total", outcome="welcomed") == connections
@@ -203,10 +202,11 @@ async def test_sigterm_ends_everything_in_time_even_with_a_frozen_worker(start):
     deployment = start()
     _, healthy = await one_on_each(deployment)
     workers = [worker(deployment.a, number) for number in (1, 2)]
-    workers[0].suspend()
+    freeze(workers[0])
     deployment.a.process.terminate()
     assert await asyncio.to_thread(deployment.a.process.wait, 10) == 0
-    assert all(map(has_ended, workers)) and await healthy.ending() == (None, 1012)
+    await eventually(lambda: all(map(has_ended, workers)))  # Even SIGKILL takes a moment.
+    assert await healthy.ending() == (None, 1012)
 
 
 async def test_ctrl_c_reaches_the_whole_group_and_stops_it_quietly(start):
@@ -226,7 +226,7 @@ def test_no_worker_outlives_a_killed_parent(start):
     workers = [worker(deployment.a, number) for number in (1, 2)]
     assert not any(PASSWORD in " ".join(each.cmdline()) for each in workers)
     if sys.platform == "linux":
-        workers[0].suspend()
+        freeze(workers[0])
     deployment.a.kill()
     wait_until(lambda: all(map(has_ended, workers)), "the workers to end")
     wait_until(lambda: not is_listening(deployment.a.port), "the port to close")

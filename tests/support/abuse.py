@@ -63,7 +63,9 @@ class FrameFlood:
         with writing(client, data * min(200, 2_000_000 // len(data))):
             while (found := await client.read_frame())[0] != CLOSE:
                 if found[0] == TEXT and found[1].startswith(b'{"type":"error"'):
-                    yield json.loads(found[1])["error"]["code"]
+                    code = json.loads(found[1])["error"]["code"]
+                    if code != "target_busy":  # That only says that we fell behind in reading.
+                        yield code
         yield int.from_bytes(found[1][:2])
 
 
