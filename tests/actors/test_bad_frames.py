@@ -80,7 +80,9 @@ async def test_fragments_are_joined_even_inside_a_character_and_around_a_ping(de
     client = await RawClient.join(deployment.a, deployment.login())
     text = json.dumps(message(client.id, {"a": "🐒"}), ensure_ascii=False).encode()
     client.write(frame(text[:-5], fin=False) + frame(b"hi", PING))
-    assert await client.read_frame() == (PONG, b"hi")
+    while (answer := await client.read_frame())[0] == PING:  # A heartbeat may fall due just now.
+        pass
+    assert answer == (PONG, b"hi")
     client.write(frame(b"", CONTINUATION, fin=False) + frame(text[-5:], CONTINUATION))
     assert (await client.read_json())["payload"] == {"a": "🐒"}
 

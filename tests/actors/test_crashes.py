@@ -71,7 +71,8 @@ async def test_a_task_that_crashes_is_restarted_and_fails_readiness_while_it_per
     private, request, tmp_path
 ):
     command = ("env", f"PYTHONPATH={request.config.rootpath}", *COMMAND, "crashing-task")
-    deployment = private(count=1, crashes_allowed=True, command=command, cwd=tmp_path, **BRISK)
+    timing = BRISK | {"heartbeat_timeout": 2.4}  # This process may be late with a pong.
+    deployment = private(count=1, crashes_allowed=True, command=command, cwd=tmp_path, **timing)
     instance, user = deployment.a, deployment.login()
     desktop, phone = await pair(deployment, user)
     (tmp_path / BROKEN).touch()
@@ -84,7 +85,8 @@ async def test_a_task_that_crashes_is_restarted_and_fails_readiness_while_it_per
 
     await eventually(is_failing)
     assert instance.metric("bridge_task_crashes_total", task="login_checks") >= 3
-    assert instance.records("task.crashed", task="login_checks", exception="RuntimeError")
+    facts = {"task": "login_checks", "exception": "RuntimeError"}
+    await eventually(lambda: instance.records("task.crashed", **facts))
     await asyncio.sleep(BRISK["lease_ttl"])  # The other tasks go on, and so renew the leases.
     await desktop.reaches(phone)
 

@@ -7,6 +7,10 @@ import pytest
 from tests.support.wire import Endpoint, eventually, hello, listed, new_id, open_socket, pair, rest
 
 
+async def is_logged_once(deployment, event, **facts):
+    assert len(await eventually(lambda: deployment.records(event, **facts))) == 1
+
+
 async def test_every_change_brings_a_full_snapshot_oldest_first(deployment):
     user = deployment.login()
     desktop, phone = await pair(deployment, user)
@@ -70,13 +74,13 @@ async def test_a_new_connection_replaces_the_old(deployment, on_same_instance):
     assert await old.ending() == (None, 4001)
 
     await asyncio.sleep(0.3)  # The old connection's clean-up must leave the new lease alone.
+    await new.reaches(desktop)  # This comes first: no snapshot shows that the route has changed.
     await desktop.reaches(new)
-    await new.reaches(desktop)
     assert [frame["type"] for frame in old.received()] == ["closed"]
     assert all(seen[old.id]["online"] for seen in desktop.snapshots[before:])
     facts = {"user": user.id, "machine_id": old.id, "security_audit": True}
-    assert len(deployment.records("endpoint.connection_replaced", **facts)) == 1
-    assert len(deployment.records("endpoint.registered", **facts)) == 1
+    await is_logged_once(deployment, "endpoint.connection_replaced", **facts)
+    await is_logged_once(deployment, "endpoint.registered", **facts)
 
 
 async def test_of_many_racing_connections_exactly_one_stays(deployment):
@@ -111,7 +115,7 @@ async def test_a_revoked_endpoint_is_closed_and_kept_out_until_restored(deployme
         assert restored["status"] == "active"
     await (await Endpoint.join(deployment.b, user, phone.id)).reaches(desktop)
     for event in "endpoint.revoked", "endpoint.restored":
-        assert len(deployment.records(event, machine_id=phone.id, security_audit=True)) == 1
+        await is_logged_once(deployment, event, machine_id=phone.id, security_audit=True)
 
 
 async def test_a_revoke_that_races_a_hello_always_wins_in_the_end(deployment):

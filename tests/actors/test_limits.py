@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from itertools import pairwise
 
 import pytest
 
 from tests.support.deployment import UNLIMITED
 from tests.support.raw import fill, frame, stalled_pair
-from tests.support.wire import Endpoint, eventually, message, pair, rest
+from tests.support.wire import Endpoint, eventually, listed, message, pair, rest
 
 SLOW = {
     "endpoint_message_rate": 20,
@@ -80,11 +81,15 @@ async def test_reconnecting_refills_nothing_even_on_another_instance(deploy):
     deployment = deploy(**SLOW)
     user = deployment.login()
     watch, endpoint, passed = Stopwatch(), await Endpoint.join(deployment.a, user), 0
-    for instance in deployment.a, deployment.b, deployment.a:
+    for current, following in pairwise([deployment.a, deployment.a, deployment.b, deployment.a]):
         passed += (await burst(endpoint, 60))[0]
         await endpoint.socket.close()
+        # Usage is shared at most every 0.1 s. A listing returns only after the instance's earlier
+        # calls to Redis, so these two show that the last round has begun and has ended.
+        await listed(current, user)
         await asyncio.sleep(0.15)
-        endpoint = await Endpoint.join(instance, user, endpoint.id)
+        await listed(current, user)
+        endpoint = await Endpoint.join(following, user, endpoint.id)
     assert passed <= watch.allows(20) + 10
 
 

@@ -1,7 +1,5 @@
 """The allowance that a socket earns while the instance does not read it."""
 
-from time import monotonic
-
 import pytest
 
 from bridge.actors.rates import RateLimiter
@@ -21,9 +19,10 @@ from bridge.settings import Settings
     ],
     ids=["none", "one", "overlap", "two sockets", "long ago", "capped", "many brief pauses"],
 )
-def test_unread_time_adds_to_the_burst(periods, earned):
+def test_unread_time_adds_to_the_burst(periods, earned, monkeypatch):
+    now = 100_000.0  # The real clock starts at boot, which may be later than these periods.
+    monkeypatch.setattr("bridge.actors.rates.monotonic", lambda: now)
     allowance = RateLimiter(Settings(), usage_of=None).of("user").allowance("machine", {})
-    now = monotonic()
     for start, end in periods:
         allowance.note_unread(now + start, now + end)
     assert not allowance.take(500 * (earned + 1), 0)
