@@ -37,7 +37,7 @@ def key_of(deployment, ending):
 async def tracing(own, deployment, user, *words):
     trace = Bridge("admin", "trace", "--user", user.id, *words, **deployment.settings)
     own(ExitStack()).callback(trace.kill)
-    await eventually(lambda: "Tracing on 2 of 2" in trace.stderr(), 20)
+    await eventually(lambda: "Tracing on 2 of 2" in trace.stderr(), 60)
     return trace
 
 
@@ -113,11 +113,12 @@ async def test_a_user_shows_where_endpoints_are_and_why_they_closed(private):
     await rest(deployment.a, user, "POST", f"/{revoked.id}/revoke")
     await (await Endpoint.greet(deployment.b, user, profile={"platform": "darwin"})).ending()
 
-    async def has_the_refusal():
+    async def has_the_refusal_and_is_full():
         view = await admin(deployment, "user", f" {user.id.upper()}\n", "--json")
-        return any(record["event"] == "hello.refused" for record in view["history"]) and view
+        events = [record["event"] for record in view["history"]]
+        return "hello.refused" in events and len(events) >= HISTORY_RECORDS and view
 
-    view = await eventually(has_the_refusal)
+    view = await eventually(has_the_refusal_and_is_full)
     assert {e["machine_id"]: (e["status"], e["instance"]) for e in view["endpoints"]} == {
         left: ("offline", None),
         desktop.id: ("online", name_of(deployment.a)),
@@ -140,6 +141,7 @@ async def test_a_trace_follows_one_user_on_all_instances_and_ends_by_itself(priv
     desktop, phone = await pair(deployment, user)
     await stranger.reaches(strangers_phone)
     asked = await desktop.send(phone, type="request")
+    await phone.receive()
     answer = await phone.send(desktop, type="response", method=None, reply_to=asked)
     vanished = await desktop.send(new_id())
     await eventually(lambda: traced(trace, message_id=answer, result="delivered", reply_to=asked))

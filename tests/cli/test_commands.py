@@ -13,6 +13,7 @@ from importlib.metadata import version
 import pytest
 
 from bridge.client import RemoteError
+from tests.client.harness import sees
 from tests.support.deployment import User
 from tests.support.process import BRIDGE, Bridge
 from tests.support.servers import free_port
@@ -255,6 +256,10 @@ async def test_a_closed_pipe_ends_a_command_quietly(bridge, desktop):
     listener = bridge("listen", "--json", stdout=subprocess.PIPE)
     state = json.loads(await asyncio.to_thread(listener.process.stdout.readline))
     assert not (await call.ends(141)).err
+    await sees(desktop, state["machine_id"])
+    desktop.on_refused(
+        lambda _: None
+    )  # A late snapshot may end the listener before the event does.
     listener.process.stdout.close()
     await desktop.send(state["machine_id"], "note")
     assert not (await listener.ends(141)).err

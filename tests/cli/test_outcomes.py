@@ -1,6 +1,7 @@
 """`call` and `send` end within their timeout, with an exit code that is true."""
 
 import asyncio
+import select
 import signal
 import sys
 
@@ -9,11 +10,15 @@ import pytest
 from tests.support.deployment import UNLIMITED, User
 from tests.support.process import BRIDGE
 from tests.support.proxy import Proxy
-from tests.support.wire import Endpoint
+from tests.support.wire import Endpoint, eventually
 
 # The client's other time limits are out of reach here, so only `--timeout` can end the command.
+# SIGUSR1 moves the command's clock 100 s on.
 WITHOUT_OTHER_LIMITS = """
-import socket, sys, threading
+import signal, socket, sys, threading, time
+jumps, monotonic = [], time.monotonic
+time.monotonic = lambda: monotonic() + sum(jumps)
+signal.signal(signal.SIGUSR1, lambda *_: jumps.append(100))
 from bridge.cli import main
 from bridge.cli.shared import client_run
 from bridge.client._internal import connection, websocket
@@ -44,12 +49,21 @@ async def test_the_timeout_covers_connecting(scripted, timed, own, command, stag
     assert "within 0.3 s; nothing was sent" in (await timed(command, 0.3, url).ends(8)).err
 
 
+async def welcome_and_fall_silent(line):
+    """Returns once the command has written its message, which stays unread."""
+    line.socket.transport.pause_reading()
+    await line.welcome(interval_ms=1_000_000)
+    unread = select.poll()
+    unread.register(line.socket.transport.get_extra_info("socket"), select.POLLIN)
+    await eventually(lambda: unread.poll(0))
+
+
 @pytest.mark.parametrize("command", ["call", "send"])
 async def test_the_timeout_covers_a_bridge_that_falls_silent(scripted, timed, command):
     scripted.terms = None
-    program, line = timed(command, 2), await scripted.line()
-    line.socket.transport.pause_reading()
-    await line.welcome()
+    program, line = timed(command, 100), await scripted.line()
+    await welcome_and_fall_silent(line)
+    program.process.send_signal(signal.SIGUSR1)
     assert "outcome_unknown" in (await program.ends(6)).err
     line.socket.transport.abort()
 
@@ -57,9 +71,7 @@ async def test_the_timeout_covers_a_bridge_that_falls_silent(scripted, timed, co
 async def test_send_can_be_interrupted_while_it_waits_for_the_bridge(scripted, timed):
     scripted.terms = None
     program, line = timed("send", 1000), await scripted.line()
-    line.socket.transport.pause_reading()
-    await line.welcome()
-    await asyncio.sleep(0.5)
+    await welcome_and_fall_silent(line)
     program.process.send_signal(signal.SIGINT)
     await program.ends(130)
     line.socket.transport.abort()
@@ -89,7 +101,7 @@ async def test_send_fails_when_the_targets_instance_is_gone(distant, start, fate
 
 
 async def test_send_fails_when_the_target_on_another_instance_is_busy(distant, start, join):
-    deployment = distant(**UNLIMITED)
+    deployment = distant(**UNLIMITED, stall_timeout=600)
     user = deployment.login()
     target = await Endpoint.join(deployment.b, user)
     target.socket.transport.pause_reading()

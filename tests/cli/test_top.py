@@ -1,5 +1,6 @@
 """`bridge top`, piped and on a terminal."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from tests.support.process import run_bridge
 from tests.support.scenes import PATIENT, Terminal, actors, frozen_phone
-from tests.support.servers import PASSWORD, free_port
+from tests.support.servers import PASSWORD, free_port, wait_until
 from tests.support.suspension import suspended_user
 
 
@@ -20,13 +21,23 @@ def bridge(shared):
     return shared(**PATIENT)
 
 
+def top_when_well(*arguments, **settings):
+    """A store that was slow or down a moment ago shows as "degraded" until its next probe."""
+
+    def run():
+        done = run_bridge("top", *arguments, **settings)
+        return "  degraded  " not in done.stdout and done
+
+    return wait_until(run, "the stores to answer their probes")
+
+
 def ops_port(instance):
     return instance.ops_url.rpartition(":")[2]
 
 
 async def test_once_merges_instances_and_puts_the_stuck_endpoint_first(bridge):
     user, phone = await frozen_phone(bridge, bridge.b)
-    done = run_bridge("top", "--once", bridge.a.ops_url, bridge.b.ops_url)
+    done = top_when_well("--once", bridge.a.ops_url, bridge.b.ops_url)
     assert (done.returncode, done.stderr) == (0, "")
     states, table = done.stdout.split("\n\n")
     assert [line.split()[2] for line in states.splitlines() if line[0] != " "] == ["serving"] * 2
@@ -36,13 +47,13 @@ async def test_once_merges_instances_and_puts_the_stuck_endpoint_first(bridge):
 
 
 async def test_an_instance_with_suspended_users_is_not_shown_as_serving(private, own, redis):
-    def state_line(instance):
-        return run_bridge("top", instance.ops_url).stdout.splitlines()[0].split("  ")[1:]
+    def state_line(done):
+        return done.stdout.splitlines()[0].split("  ")[1:]
 
     async with suspended_user(private, own, redis) as instance:
-        state, *facts = state_line(instance)
+        state, *facts = state_line(run_bridge("top", instance.ops_url))
         assert state == "suspended" and "suspended users: 1" in facts
-    state, *facts = state_line(instance)
+    state, *facts = state_line(await asyncio.to_thread(top_when_well, instance.ops_url))
     assert state.startswith("serving") and facts == ["connections: 1", "actors: 4"]
 
 
@@ -50,8 +61,8 @@ def test_a_port_may_be_named_in_any_usual_way(bridge):
     port = ops_port(bridge.a)
     names = port, f":{port}", f" 127.0.0.1:{port}/ ", f"HTTP://127.0.0.1:{port}/metrics"
     for done in (
-        run_bridge("top", "--once", "--kind", "Router", *names),
-        run_bridge("top", "--kind", "router", ops_port=port),
+        top_when_well("--once", "--kind", "Router", *names),
+        top_when_well("--kind", "router", ops_port=port),
     ):
         assert done.returncode == 0
         assert done.stdout.count(f"127.0.0.1:{port}  serving") == done.stdout.count("router") == 1

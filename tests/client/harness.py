@@ -4,6 +4,7 @@ pyproject.toml loads this module as a pytest plugin.
 """
 
 import asyncio
+import gc
 import json
 import subprocess
 import tempfile
@@ -146,7 +147,7 @@ def join(enter, certificate):
 
 async def sees(agent, peer):
     async with asyncio.timeout(PATIENCE):
-        online = peer.machine_id, True
+        online = getattr(peer, "machine_id", peer), True
         await agent.wait_for(lambda: online in [(v.machine_id, v.online) for v in agent.directory])
 
 
@@ -156,8 +157,14 @@ def _isolate_client_tests(request):
         request.getfixturevalue("_own_folder_and_no_secret_in_the_log")
 
 
+@pytest.fixture(scope="module")
+def _no_garbage_of_other_files():
+    """asyncio logs a task's lost exception when it is collected, in whichever test is running."""
+    gc.collect()
+
+
 @pytest.fixture
-def _own_folder_and_no_secret_in_the_log(tmp_path, monkeypatch, caplog):
+def _own_folder_and_no_secret_in_the_log(_no_garbage_of_other_files, tmp_path, monkeypatch, caplog):
     for name in "URL", "COOKIE", "CA_FILE":
         monkeypatch.delenv(f"BRIDGE_{name}", raising=False)
     monkeypatch.setenv("BRIDGE_CLIENT_DIR", str(tmp_path / "client"))

@@ -22,6 +22,7 @@ from bridge.client._internal.codec import write_payload
 from bridge.client.messages import read_payload
 from tests.client.harness import sees
 from tests.support.deployment import MARKER, User
+from tests.support.servers import free_port
 from tests.support.wire import MAX_FRAME, new_id
 
 
@@ -150,7 +151,7 @@ async def test_management_reports_the_request_rate_and_how_long_to_wait(private)
 
 
 async def test_it_outlives_its_instance_and_stops_at_logout(private, join):
-    deployment = private(count=1, heartbeat_interval=0.3)
+    deployment = private(count=1, port=free_port(), heartbeat_interval=0.3)
     user, calls = deployment.login(), []
     desktop = await join(deployment.a, user, "desktop")
     phone = await join(deployment.a, user, "phone")
@@ -164,7 +165,7 @@ async def test_it_outlives_its_instance_and_stops_at_logout(private, join):
     with pytest.raises(OutcomeUnknown):
         await phone.request("desktop", "deploy", {"n": 1})
     await asyncio.to_thread(deployment.a.process.wait)
-    await asyncio.to_thread(deployment.add_instance, port=deployment.a.port)
+    await asyncio.to_thread(deployment.add_instance)
     for agent in desktop, phone:
         await agent.wait_online()
     await sees(phone, desktop)

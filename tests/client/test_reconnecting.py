@@ -117,18 +117,21 @@ async def test_the_bridges_own_refusal_is_final_after_being_online(scripted, wir
 
 
 @pytest.mark.parametrize("answer", [1000, 1013, None])
-async def test_closing_hears_refusals_and_tells_whether_that_was_all(wired, answer):
+async def test_closing_hears_refusals_and_tells_whether_that_was_all(wired, answer, monkeypatch):
     agent, line = wired
     agent.on_refused((refusals := []).append)
     line.socket.transport.pause_reading()
     sent = await agent.send(PEER, "note")
-    closing = asyncio.create_task(agent.close(15 if answer else 1))
+    closing = asyncio.create_task(agent.close(15))
     await eventually(lambda: agent.state is State.STOPPED)
     await line.show()
     await line.refuse(sent, "target_busy")
     if answer:
         line.socket.transport.write(b"\x88\x02" + answer.to_bytes(2))
         line.socket.transport.write_eof()
+    else:
+        await eventually(lambda: refusals)
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: time.monotonic() + 15)
     assert await closing == (answer == 1000)
     assert [refusal.message_id for refusal in refusals] == [sent] and agent.directory
     line.socket.transport.abort()

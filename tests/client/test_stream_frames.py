@@ -156,21 +156,21 @@ async def test_a_refused_credit_breaks_the_stream(reading):
         await task
 
 
-@pytest.fixture
-def impatient(monkeypatch):
+async def test_both_sides_give_up_on_a_peer_that_says_nothing(wired, finished, monkeypatch):
     monkeypatch.setattr(side, "KEEP_ALIVE_SECONDS", 0.02)
-    monkeypatch.setattr(side, "SILENCE_SECONDS", 0.5)
-
-
-async def test_both_sides_give_up_on_a_peer_that_says_nothing(impatient, wired, finished):
     agent, line = wired
     task = asyncio.create_task(collect(agent.stream(PEER, "task.run")))
     opening = await expect(line, "open")
     await line.respond(opening, {"stream_opened": opening["payload"]["stream"]})
     await expect(line, "credit")
+    monkeypatch.setattr(side, "SILENCE_SECONDS", 0.2)
     with pytest.raises(StreamBroken, match="sent nothing"):
         await task
+    monkeypatch.setattr(side, "SILENCE_SECONDS", 120)
     await Script(line, "s").open()
+    while (await line.receive()).get("payload", {}).get("items") != [{}]:
+        pass
+    monkeypatch.setattr(side, "SILENCE_SECONDS", 0.2)
     await eventually(lambda: finished)
 
 

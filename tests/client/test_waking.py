@@ -123,7 +123,12 @@ async def test_the_bridges_pings_keep_a_slow_upload_alive(upload):
     assert (agent.state, agent.connections) == (State.ONLINE, 1)
 
 
-async def test_setting_the_clock_does_not_drop_a_slow_upload(clock, cluster, certificate, enter):
+async def test_setting_the_clock_does_not_drop_a_slow_upload(
+    clock, cluster, certificate, enter, monkeypatch
+):
+    # Pongs come 0.7 s apart on an idle machine, and the last one after 4.8 s at the earliest.
+    monkeypatch.setattr(websocket, "WAKE_PONG_SECONDS", 3.5)
+
     async def copy(reader, writer, pause):
         with closing(writer), suppress(OSError):
             while data := await reader.read(5000):
