@@ -116,7 +116,7 @@ def fits(actual, expected):
 
 
 class Stage:
-    """One user. Agent `b` uses the second driver and instance; all others the first and `front`."""
+    """One user. Agent `b` uses the second driver and instance, and all others the first."""
 
     def __init__(self, deployment, front, first, second):
         self.deployment, self.front, self.drivers = deployment, front, (first, second)
@@ -127,6 +127,9 @@ class Stage:
         self._raw, self._sockets = None, ExitStack()
 
     def play(self, steps):
+        # The proxy runs in this process, so a pause here would bunch up what a client has paced.
+        uses_front = any("front" in step for step in steps)
+        self._port = self.front.port if uses_front else self.deployment.a.port
         try:
             for number, step in enumerate(steps, 1):
                 try:
@@ -155,7 +158,7 @@ class Stage:
                 url = f"ws://127.0.0.1:{self.deployment.b.port}{CONNECT_PATH}"
                 socket = connect(url, additional_headers=self.user.headers, proxy=None)
                 self._raw = self._sockets.enter_context(socket)
-                self._raw.send(json.dumps(hello(self.names["b"])))
+                self._raw.send(json.dumps(hello(self.names["b"], device_name="b")))
             case {"raw": "receive", "method": method}:
                 while (frame := json.loads(self._raw.recv(PATIENCE))).get("method") != method:
                     pass
@@ -191,7 +194,7 @@ class Stage:
         who = step.get("who", "a")
         self._agents.add(who)
         defaults = {
-            "url": self.deployment.b.url if who == "b" else f"http://127.0.0.1:{self.front.port}",
+            "url": self.deployment.b.url if who == "b" else f"http://127.0.0.1:{self._port}",
             "public_url": PUBLIC_URL,
             "cookie": self.user.cookie,
             "machine_id": self.names.get(who),

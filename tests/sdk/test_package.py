@@ -13,6 +13,7 @@ from bridge import __version__
 from bridge.client.identity import installed_id
 from tests.sdk import npm
 from tests.support.process import environment
+from tests.support.servers import wait_until
 
 CORE_ALONE = """
 import { Agent, Management, printable, rendererNetwork } from "monkeycode-bridge-client";
@@ -83,7 +84,8 @@ def test_the_readmes_example_runs_over_tls(example, cluster, certificate, tmp_pa
         example, "node", "main.js", env=environment(**settings, ca_file=certificate.ca)
     )
     assert output.splitlines() == ["Hello, Ada!", "3", "2", "1"]
-    assert cluster.records("endpoint.registered", user=user.id, machine_id=machine_id)
+    facts = {"user": user.id, "machine_id": machine_id}
+    wait_until(lambda: cluster.records("endpoint.registered", **facts), "the audit record")
     assert installed_id("greeter", tmp_path) == machine_id
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
 

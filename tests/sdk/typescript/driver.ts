@@ -34,7 +34,6 @@ interface Step {
   payload?: object;
   message_id?: string;
   timeout?: number;
-  abort_after?: number;
   count: number;
   size?: number;
   take?: number;
@@ -73,9 +72,12 @@ function optionsOf(step: Step): AgentOptions {
   return { ...options, url: step.public_url, platform, network };
 }
 
-function callOptions({ timeout, message_id, abort_after }: Step) {
+/** For each agent, what aborts its latest call. */
+const controllers = new Map<string, AbortController>();
+
+function callOptions({ who, timeout, message_id }: Step) {
   const controller = new AbortController();
-  if (abort_after) setTimeout(() => controller.abort(), abort_after * 1000);
+  controllers.set(who, controller);
   return { timeoutMs: timeout && timeout * 1000, messageId: message_id, signal: controller.signal };
 }
 
@@ -139,6 +141,7 @@ class Actor {
   close = () => this.agent.close();
   serve = () => this.agent.serveForever();
   foreground = () => this.agent.foreground();
+  abort = ({ who }: Step) => controllers.get(who)?.abort();
   resume = () => this.#resume();
   set_cookie = ({ cookie }: Step) => this.agent.setCookie(cookie);
   on_refused = () => this.agent.onRefused(({ code }) => this.#seen.refused.push(code));
