@@ -1,7 +1,6 @@
 """The operations page, and CORS, in real Chromium."""
 
 import re
-import signal
 
 from playwright.async_api import expect
 
@@ -11,7 +10,7 @@ from tests.support.deployment import UNLIMITED
 from tests.support.scenes import PATIENT, frozen_phone
 from tests.support.servers import Redis
 from tests.support.suspension import report, suspended_user
-from tests.support.wire import API, Endpoint, eventually, new_id, pair, rest
+from tests.support.wire import API, Endpoint, eventually, new_id, open_link, pair, rest
 
 
 async def test_an_sre_finds_the_stuck_user_with_nothing_loaded_from_outside(shared, page):
@@ -78,7 +77,7 @@ async def test_waits_for_credit_silent_links_and_gaps_are_shown(private, own, pa
     deployment = private(redis=redis, count=1)
     deployment.add_instance()
     subscriber_of_b = max(int(client["id"]) for client in redis.client.client_list("pubsub"))
-    desktop, phone = await pair(deployment)
+    desktop, phone = await pair(deployment, user := deployment.login())
     await page.goto(deployment.a.ops_url)
     await expect(page.locator("#credit output")).to_have_text("0/s")
 
@@ -88,13 +87,13 @@ async def test_waits_for_credit_silent_links_and_gaps_are_shown(private, own, pa
     await eventually(lambda: has_risen(page, "credit"))
     assert not await has_risen(page, "gaps")
 
-    await desktop.reaches(phone)  # The link is now open, so the next message is published at once.
-    deployment.b.process.send_signal(signal.SIGSTOP)
+    await open_link(deployment.a, user, phone)
+    deployment.b.freeze()
     redis.client.client_kill_filter(_id=subscriber_of_b)
     await desktop.send(phone)
     await expect(page.locator("#facts")).to_contain_text("silent links: 1")
     await says(page, "warning", "^No answer from 1 other instance")
-    deployment.b.process.send_signal(signal.SIGCONT)
+    deployment.b.thaw()
     await eventually(lambda: has_risen(page, "gaps"))
     counts = report(deployment.a)
     assert (counts["link_gaps"], counts["silent_links"]) == (1, 0) and counts["credit_waits"] >= 1

@@ -17,7 +17,7 @@ async def test_the_url_keeps_the_view_and_a_bad_filter_stops_nothing_else(privat
     await search.fill(phone.id[:13].upper())
     await page.get_by_label("Kind").select_option("connection")
     await page.get_by_role("button", name="High water").click()
-    shared_url = page.url
+    shared_url = await page.evaluate("location.href")  # `page.url` follows a moment later.
     await page.goto("about:blank")
     await page.goto(shared_url)
     await expect(rows).to_have_text([re.compile(f"^connection{user.id}{phone.id}")])

@@ -10,7 +10,8 @@ from redis import Redis as RedisClient
 
 from bridge.server.store_checks import check_stores
 from bridge.settings import Settings
-from tests.support.deployment import BRISK, User, log_in
+from tests.store.patience import wait_longer_for_redis
+from tests.support.deployment import FREQUENT_HEARTBEAT, User, log_in
 from tests.support.process import run_bridge
 from tests.support.servers import PASSWORD, Redis, Sentinel
 from tests.support.wire import Endpoint, eventually, listed, pair, rest, upgrade
@@ -26,10 +27,11 @@ def set_user(redis, name, rules):
 
 
 @pytest.fixture
-def least(private, postgres, own):
+def least(private, postgres, own, monkeypatch):
     """A deployment with exactly the documented rights, and no instance yet."""
+    wait_longer_for_redis(monkeypatch)
     redis, role = own(Redis()), f"role_{uuid.uuid4().hex}"
-    deployment = private(redis=redis, count=0, redis_prefix="bridge", **BRISK)
+    deployment = private(redis=redis, count=0, redis_prefix="bridge", **FREQUENT_HEARTBEAT)
     database = deployment.database
     assert run_bridge("migrate", **deployment.settings).returncode == 0
     grants = GRANTS.replace("TO bridge", f"TO {role}").replace("monkeycode", database)
@@ -122,6 +124,8 @@ async def test_a_read_only_session_user_works_and_another_database_needs_select(
 )
 async def test_a_missing_right_is_logged_but_not_for_every_request(least, user, rule, cause):
     instance = least.add_instance()
+    # Its first report loads a script, and a right that went midway would give another cause.
+    await eventually(lambda: least.redis.client.keys("bridge:*processes"))
     least.redis.client.execute_command("ACL", "SETUSER", user, rule)
     for _ in range(20):
         assert (await upgrade(instance, least.login())).status_code == 503

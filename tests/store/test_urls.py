@@ -8,6 +8,7 @@ import pytest
 
 from bridge.server.store_checks import check_stores
 from bridge.settings import Settings
+from tests.store.patience import wait_longer_for_redis
 from tests.support.process import run_bridge
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD, PgBouncer, Redis, Sentinel, free_port
@@ -37,7 +38,10 @@ def problem(postgres, redis):
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "redis", "sentinel", "sentinel_password"])
-async def test_any_password_works_or_gets_advice_and_works_escaped(problem, postgres, own, kind):
+async def test_any_password_works_or_gets_advice_and_works_escaped(
+    problem, postgres, own, kind, monkeypatch
+):
+    wait_longer_for_redis(monkeypatch)
     user, redis = f"user_{uuid.uuid4().hex}", own(Redis())
     sentinel, database = own(Sentinel(redis)), postgres.new_database()
     postgres.sql(f"CREATE ROLE {user} LOGIN; GRANT CREATE ON DATABASE {database} TO {user}")
@@ -105,14 +109,20 @@ async def test_postgresql_parameters_work_or_are_named(problem, postgres, own):
     assert "parameter timezone" in await problem(database_url=postgres.url() + "?timezone=Mars")
 
 
-async def test_a_wrong_redis_url_gets_its_cause(problem, own, certificate):
+async def test_a_wrong_redis_url_gets_its_cause(problem, own, certificate, monkeypatch):
     tls_port = free_port()
     files = "--tls-cert-file", certificate.cert, "--tls-key-file", certificate.key
     redis = own(Redis("--tls-port", tls_port, "--tls-auth-clients", "no", *files))
     sentinel = own(Sentinel(redis))
     at, login = f":{PASSWORD}@127.0.0.1", f"sentinel_password={PASSWORD}-s"
+    # A plain server leaves a TLS handshake unanswered, so these two end by a timeout.
+    for url in (
+        f"rediss://{at}:{redis.port}",
+        f"rediss+sentinel://{at}:{sentinel.port}/main?{login}",
+    ):
+        assert "the URL asks for TLS" in await problem(redis_url=url), url
+    wait_longer_for_redis(monkeypatch)
     for url, cause in [
-        (f"rediss://{at}:{redis.port}", "the URL asks for TLS"),
         (f"redis://{at}:{tls_port}", "begin the URL with rediss"),
         (f"redis://127.0.0.1:{tls_port}", "begin the URL with rediss"),
         (f"rediss://{at}:{tls_port}?ssl_ca_certs=/nowhere", "ssl_ca_certs cannot be read"),
@@ -125,7 +135,6 @@ async def test_a_wrong_redis_url_gets_its_cause(problem, own, certificate):
         (f"redis+sentinel://{at}:{sentinel.port}/main", "sentinel_password is missing"),
         (f"redis+sentinel://{at}:{sentinel.port}/other?{login}", "not know that service name"),
         (f"redis+sentinel://{at}:{sentinel.port}?{login}", "must end with /service"),
-        (f"rediss+sentinel://{at}:{sentinel.port}/main?{login}", "the URL asks for TLS"),
         (f"redis+sentinel://{at}:{redis.port}/main?sentinel_password={PASSWORD}", "no command"),
     ]:
         assert cause in await problem(redis_url=url), url
