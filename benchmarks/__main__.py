@@ -21,7 +21,7 @@ async def print_lines(part):
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=benchmarks.__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {PARTS}; by default all")
-parser.add_argument("--rounds", type=int, default=7, help="turns for each relay")
+parser.add_argument("--rounds", type=int, default=6, help="turns for each relay")
 parser.add_argument("--seconds", type=float, default=0.25, help="of each turn")
 parser.add_argument("--instances", type=int, nargs="+", choices=[1, 2], default=[1, 2])
 parser.add_argument("--relays", nargs="+", choices=[kind.NAME for kind in RELAYS])
