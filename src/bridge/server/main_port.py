@@ -9,8 +9,9 @@ from bridge.actors.supervisor import Supervisor
 from bridge.http.app import create_app
 from bridge.http.auth import AccessControl
 from bridge.http.transport.http_sockets import HttpSockets
-from bridge.http.transport.listener import Certificate, Listener, MayAccept
+from bridge.http.transport.listener import Listener, MayAccept
 from bridge.http.transport.parser_pool import ParserPool
+from bridge.http.transport.tls_transport import Certificate
 from bridge.logs import log
 from bridge.server.ports import listen, url_of
 

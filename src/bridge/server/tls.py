@@ -22,6 +22,8 @@ def load_tls(settings: Settings) -> ssl.SSLContext:
     for name in _FILES:
         _read(settings, name)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    # Otherwise a write may have to wait for a read. Only OpenSSL 3 refuses it by default.
+    context.options |= ssl.OP_NO_RENEGOTIATION
     try:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password=lambda: b"")
     except OSError:

@@ -27,7 +27,7 @@ from bridge.actors.runtime import Kind
 from bridge.actors.supervisor import Supervisor
 from bridge.http.ops.actor_report import in_slices
 from bridge.http.transport.http_sockets import file_limit
-from bridge.http.transport.listener import Certificate
+from bridge.http.transport.tls_transport import Certificate
 
 _STARTED_AT = time.time()
 # In the order of the figures in `_mailboxes`.

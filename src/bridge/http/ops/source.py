@@ -11,7 +11,7 @@ from bridge.http.ops.actor_report import Query, Report, build_report
 from bridge.http.ops.prometheus import as_text, read_counts, read_gauges
 from bridge.http.ops.verdict import with_verdict
 from bridge.http.ops.vitals import Monitor
-from bridge.http.transport.listener import Certificate
+from bridge.http.transport.tls_transport import Certificate
 
 
 class Source(Protocol):

@@ -9,12 +9,10 @@ import base64
 import hashlib
 import re
 import socket
-import ssl
 from collections.abc import Callable, Collection
-from datetime import datetime
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import unquote
 
 import httptools
@@ -26,6 +24,7 @@ from bridge.actors.connection.valve import Valve
 from bridge.http.cors import cors_headers
 from bridge.http.transport.http_sockets import IDLE_SECONDS, HttpSockets
 from bridge.http.transport.parser_pool import ParserPool
+from bridge.http.transport.tls_transport import Certificate, TlsPort, TlsTransport
 from bridge.http.transport.websocket import WebSocket
 from bridge.protocol.frames import encode
 from bridge.protocol.rest import Body
@@ -49,13 +48,6 @@ _SLICE_BYTES = 4 * KIB
 MayAccept = Callable[[bool], bool]
 
 
-class Certificate(Protocol):
-    """The certificate to serve. Both fields change when it is renewed."""
-
-    context: ssl.SSLContext
-    expires_at: datetime
-
-
 def _response(status: int, headers: dict[str, str], body: bytes = b"") -> bytes:
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *map(": ".join, headers.items())]
     return "\r\n".join([*lines, "", ""]).encode("latin-1") + body
@@ -69,9 +61,7 @@ class _Config(uvicorn.Config):
 class HttpConnection(HttpToolsProtocol):
     """One socket, from its accept until it closes or becomes a WebSocket."""
 
-    def __init__(
-        self, listener: "Listener", accepted: socket.socket, tls: ssl.SSLContext | None
-    ) -> None:
+    def __init__(self, listener: "Listener", accepted: socket.socket, tls: TlsPort | None) -> None:
         super().__init__(listener.config, listener.state, {})
         self.access_log = False
         self._opening = self.loop.create_task(self._open(accepted, tls))
@@ -81,9 +71,10 @@ class HttpConnection(HttpToolsProtocol):
         self._is_in_request = self._is_in_body = self._is_upgrading = False
         self._is_finished = False  # It has been refused or upgraded, and takes no more requests.
 
-    async def _open(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
+    async def _open(self, accepted: socket.socket, tls: TlsPort | None) -> None:
+        protocol = TlsTransport(tls, self) if tls else self
         try:
-            await self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
+            await self.loop.connect_accepted_socket(lambda: protocol, accepted)
         except OSError:
             self._listener.sockets.forget(self)
 
@@ -312,8 +303,9 @@ class Listener:
         self._may_accept = may_accept
         self._yielding: asyncio.TimerHandle | None = None
 
-    async def serve(self, bound: socket.socket, tls: Certificate | None = None) -> None:
+    async def serve(self, bound: socket.socket, certificate: Certificate | None = None) -> None:
         """Serve until cancelled."""
+        tls = TlsPort(certificate) if certificate else None
         if tls and hasattr(socket, "TCP_DEFER_ACCEPT"):
             # Accept a socket only once its handshake has begun. Otherwise a storm's sockets are
             # all accepted while still silent, and their handshakes then come in a single turn.
@@ -332,7 +324,7 @@ class Listener:
             if self._yielding:
                 self._yielding.cancel()
 
-    def _accept(self, bound: socket.socket, tls: Certificate | None) -> None:
+    def _accept(self, bound: socket.socket, tls: TlsPort | None) -> None:
         for _ in range(TLS_ACCEPTS_PER_TURN if tls else ACCEPTS_PER_TURN):
             if self._may_accept and not self._may_accept(False):
                 self._yield_to_others(bound, tls, self._may_accept)
@@ -340,7 +332,7 @@ class Listener:
             if not self._accept_one(bound, tls):
                 return
 
-    def _accept_one(self, bound: socket.socket, tls: Certificate | None) -> bool:
+    def _accept_one(self, bound: socket.socket, tls: TlsPort | None) -> bool:
         try:
             accepted, _ = bound.accept()
         except (BlockingIOError, ConnectionError):
@@ -348,11 +340,11 @@ class Listener:
         except OSError:  # We are out of files. `serve` listens again within a second.
             asyncio.get_running_loop().remove_reader(bound)
             return False
-        self.sockets.add(HttpConnection(self, accepted, tls.context if tls else None))
+        self.sockets.add(HttpConnection(self, accepted, tls))
         return True
 
     def _yield_to_others(
-        self, bound: socket.socket, tls: Certificate | None, may_accept: MayAccept
+        self, bound: socket.socket, tls: TlsPort | None, may_accept: MayAccept
     ) -> None:
         loop = asyncio.get_running_loop()
 
