@@ -12,7 +12,6 @@ from msgspec import Struct
 
 from bridge.actors.directory import rules
 from bridge.settings import Settings
-from bridge.store import partition_number
 from bridge.store.admin import ENTRY_SECONDS, MOST_TRACES, REPORT_SECONDS, Command, Record
 from bridge.store.postgres.database import Database
 from bridge.store.postgres.registry import PostgresRegistry
@@ -71,7 +70,7 @@ class Admin:
     def connected(self) -> Iterator["Admin"]:
         settings = self._settings
         with partition_clients(redis_server(settings, "redis"), settings.redis_prefix) as clients:
-            self._clients, self._store = list(clients.items()), RedisAdmin(clients)
+            self._store = RedisAdmin(clients)
             yield self
 
     async def instances(self) -> list[InstanceView]:
@@ -91,7 +90,7 @@ class Admin:
     async def user(self, user: str) -> UserView:
         async with aclosing(await Database.open(self._settings.database_url)) as database:
             roster = await PostgresRegistry(database).load(user, revoked=True)
-        keys, client = self._clients[partition_number(user, len(self._clients))]
+        keys, client = self._store.partition_of(user)
         presence = await open_partition(client, keys, self._settings.lease_ttl).leases.read(user)
         processes, endpoints = await self._store.processes(), []
         for machine, row in roster.endpoints.items():

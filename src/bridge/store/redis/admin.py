@@ -59,7 +59,7 @@ class RedisAdmin:
     async def add_history(self, records: Mapping[str, Sequence[Record]]) -> list[str]:
         users: defaultdict[tuple[Keys, RedisClient], list[str]] = defaultdict(list)
         for user in records:
-            users[self._partition_of(user)].append(user)
+            users[self.partition_of(user)].append(user)
 
         async def add(keys: Keys, client: RedisClient, own: list[str]) -> list[str]:
             limits = HISTORY_RECORDS, HISTORY_SECONDS
@@ -87,7 +87,7 @@ class RedisAdmin:
         await self._client.evaluate(_ENTRIES, [_put(self._keys.commands, command_id, command)])
 
     async def history(self, user: str) -> list[Record]:
-        keys, client = self._partition_of(user)
+        keys, client = self.partition_of(user)
         records = _decode_lines(await client.call("GET", keys.history(user)) or b"")
         # A write that timed out is made again, and may have been stored twice.
         return [record for n, record in enumerate(records) if record not in records[:n]]
@@ -108,5 +108,5 @@ class RedisAdmin:
         finally:
             await connection.disconnect(nowait=True)
 
-    def _partition_of(self, user: str) -> tuple[Keys, RedisClient]:
+    def partition_of(self, user: str) -> tuple[Keys, RedisClient]:
         return self._partitions[partition_number(user, len(self._partitions))]
