@@ -76,7 +76,8 @@ class AccessControl:
 
     async def can_read_sessions(self) -> bool:
         """In a cluster it is enough that one master answers, so this tries several keys."""
-        reads = [asyncio.create_task(self._can_read(str(UUID(int=n)))) for n in range(8)]
+        keys = 8 if self._supervisor.stores.are_sessions_in_cluster else 1
+        reads = [asyncio.create_task(self._can_read(str(UUID(int=n)))) for n in range(keys)]
         try:
             for read in asyncio.as_completed(reads):
                 if await read:

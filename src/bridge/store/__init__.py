@@ -30,6 +30,7 @@ class Stores:
     partitions: Sequence[Partition]
     sessions: Sessions
     admin: AdminStore | None = None  # `bridge dev` has no fleet to manage.
+    are_sessions_in_cluster: bool = False
 
     def partition_of(self, user: str) -> Partition:
         return self.partitions[partition_number(user, len(self.partitions))]

@@ -49,7 +49,8 @@ async def open_stores(settings: Settings) -> AsyncIterator[Stores]:
         own.state.logs_failures = theirs.state.logs_failures = True
         partitions = [open_partition(clients[keys], keys, settings.lease_ttl) for keys in clients]
         async with aclosing(database):
-            yield Stores(PostgresRegistry(database), partitions, sessions, RedisAdmin(clients))
+            registry, admin = PostgresRegistry(database), RedisAdmin(clients)
+            yield Stores(registry, partitions, sessions, admin, bool(theirs.cluster_seeds))
 
 
 async def _reach_any(clients: dict[Keys, RedisClient]) -> None:
