@@ -176,3 +176,20 @@ test("the log has no text of an error whose message was changed", async (t) => {
   assert.match(warnings[1], /threw TypeError\n +at .*scripted/);
   assert.doesNotMatch(warnings.join(), /secret-place/);
 });
+
+test("a log callback that throws or rejects disturbs nothing", async (t) => {
+  let calls = 0;
+  const fail = () => {
+    calls++;
+    throw new Error("the disk is full");
+  };
+  for (const log of [fail, async () => fail()]) {
+    const { agent, line } = await wired(t, { log });
+    agent.onRequest("crash", () => assert.fail());
+    line.respond({ target: PEER, message_id: randomUUID() });
+    line.message({ type: "request", method: "crash" });
+    await sleep(0);
+    assert.match(JSON.stringify(line.sent), /handler_failed/);
+  }
+  assert.equal(calls, 4);
+});

@@ -10,7 +10,15 @@ export type Discard =
 export class Log {
   readonly discarded: Partial<Record<Discard, number>> = {};
 
-  constructor(readonly warn = (message: string) => console.warn(`bridge client: ${message}`)) {}
+  constructor(
+    private readonly write = (message: string): unknown =>
+      console.warn(`bridge client: ${message}`),
+  ) {}
+
+  /** If the program's `log` throws or rejects, there is nowhere left to report that. */
+  warn(message: string): void {
+    attempt(() => this.write(message)).catch(() => {});
+  }
 
   /** Counts each frame, but logs only the 1st, 2nd, 4th and so on, to keep the log small. */
   discard(reason: Discard, what: string): void {
@@ -32,6 +40,11 @@ export class Log {
 
   /** Runs a program's callback, so that neither an error nor a rejection can reach the library. */
   guard(what: string, callback: () => unknown): void {
-    new Promise((resolve) => resolve(callback())).catch((error) => this.failure(what, error));
+    attempt(callback).catch((error) => this.failure(what, error));
   }
+}
+
+/** Calls at once, and turns an error into a rejection. */
+async function attempt(callback: () => unknown): Promise<unknown> {
+  return callback();
 }
