@@ -91,6 +91,29 @@ for (const isEndQueued of [true, false]) {
   });
 }
 
+for (const outcome of ["answer", "refusal", "silence"]) {
+  test(`a closing producer asks whether its end has arrived: ${outcome}`, async (t) => {
+    const { agent, line } = await wired(t);
+    agent.onStream("nothing", async function* () {});
+    const payload = { stream: "s", method: "nothing", payload: {}, credit: 0 };
+    line.message({ type: "request", method: "agent.stream.open", payload });
+    await line.expect(undefined);
+    await line.expect("agent.stream.end");
+    const closing = agent.close({ timeoutMs: outcome === "silence" ? 200 : 600_000 });
+    if (outcome !== "silence") {
+      while (line.sent.length < 2) await sleep(20);
+      const flush = await line.expect("agent.stream.flush");
+      assert.deepEqual(await line.expect("agent.stream.flush"), { ...flush, target: PEER });
+      line.message({ type: "request", method: "agent.stream.flush" });
+      assert.equal(line.sent.at(-1).payload.agent_error.code, "unknown_method");
+      if (outcome === "answer") line.respond(flush);
+      else line.refuse(flush, { code: "target_offline" });
+    }
+    assert.equal(await closing, true);
+    assert.deepEqual(agent.discarded, {});
+  });
+}
+
 test("waiting messages have a limit for each source and one in all, and free their room", async (t) => {
   const { agent, line } = await wired(t);
   let handled = 0;

@@ -83,7 +83,7 @@ export class Agent {
   /**
    * Aborts the handlers' signals, ends the waiting calls, and closes normally. Resolves to whether
    * the bridge confirmed that. Rejects with `NotDelivered` if a refused event is still unreported.
-   * First, streams whose handler has ended get up to `timeoutMs` to send their last items.
+   * First, streams whose handler has ended get up to `timeoutMs` to deliver their last items.
    */
   async close({ timeoutMs = CLOSE_TIMEOUT_MS } = {}): Promise<boolean> {
     this.closing ??= this.shutDown(timeoutMs);

@@ -280,7 +280,7 @@ class Agent:
         """Close as leaving the block does, and wait up to `timeout` for the bridge to confirm.
 
         True means that it did, so `on_refused` has had every refusal on the last connection.
-        Before that, streams whose handler has ended get up to `timeout` to send their last items.
+        Before that, streams whose handler has ended get up to `timeout` to deliver the rest.
         """
         return await self._close(timeout, stream_patience=timeout)
 

@@ -11,6 +11,7 @@ from bridge.client._internal.inbox import Inbox
 from bridge.client._internal.log import EXITS, log, log_failure
 from bridge.client._internal.refusals import ANY_TARGET, OnRefused, UnreportedEvents
 from bridge.client._internal.sender import Sender
+from bridge.client._internal.streams.frames import Open
 from bridge.client._internal.streams.table import Streams
 from bridge.client.errors import NotDelivered
 from bridge.client.messages import Message, Sendable
@@ -63,7 +64,7 @@ class Exchange:
             if not self.sender.pending.answer(envelope):
                 self.discard("unmatched_response", envelope.message_id)
         elif (envelope.method or "").startswith(STREAM_PREFIX):
-            if not (self.inbox.is_closed and envelope.type == "request"):
+            if not (self.inbox.is_closed and envelope.method == Open.METHOD):
                 self.streams.on_message(envelope)
         elif not self.inbox.offer(message := Message(envelope)):
             self.discard("handler_overrun", message)

@@ -84,8 +84,12 @@ export class Producer extends Side {
   }
 
   protected onWritten(): void {
-    if (this.hasQueuedEnd) this.forget();
-    else this.sendDue();
+    if (this.hasQueuedEnd) {
+      this.wire.endSentAt.set(this.peer, performance.now());
+      this.forget();
+    } else {
+      this.sendDue();
+    }
   }
 
   private stop(): void {

@@ -7,7 +7,7 @@ import { isObject } from "../json.js";
 import { STREAM_PREFIX } from "../rules.js";
 import type { TimedCall } from "../sender.js";
 import { type Cancel, Notifier, onAbort, throwIfAborted } from "../waiting.js";
-import { FRAME_COST, isCount, KIB, Side, type Wire } from "./wire.js";
+import { FLUSH_METHOD, FRAME_COST, isCount, KIB, Side, type Wire } from "./wire.js";
 
 export const FIRST_CREDIT = 16 * KIB;
 
@@ -117,7 +117,7 @@ export class Reader extends Side {
         before = sender.receivedFrom.get(this.peer);
         await sender.request({
           target: sender.machineId,
-          method: `${STREAM_PREFIX}flush`,
+          method: FLUSH_METHOD,
           payload: {},
           messageId: this.wire.newMessageId(""),
           timeoutMs: FLUSH_MS,

@@ -7,6 +7,7 @@ import { isObject } from "../json.js";
 import { isMethod, STREAM_PREFIX } from "../rules.js";
 import type { Sender } from "../sender.js";
 import { nextTurn } from "../waiting.js";
+import { flushEnds } from "./flush.js";
 import { Producer } from "./producer.js";
 import { Readers } from "./readers.js";
 import { isCount, keyOf, Wire } from "./wire.js";
@@ -89,7 +90,7 @@ export class Streams {
     for (const side of this.wire.sides.values()) side.break(failure);
   }
 
-  /** Breaks every stream, but gives those whose handler has ended time to send the rest. */
+  /** Breaks every stream, but gives those whose handler has ended time to deliver the rest. */
   async close(patienceMs: number): Promise<void> {
     const { sides, sideEnded } = this.wire;
     const deadline = performance.now() + patienceMs;
@@ -101,6 +102,7 @@ export class Streams {
     while (sides.size && performance.now() < deadline) {
       await sideEnded.next(undefined, deadline - performance.now());
     }
+    await flushEnds(this.wire, deadline);
     this.breakAll(CLOSED);
   }
 

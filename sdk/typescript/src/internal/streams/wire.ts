@@ -11,6 +11,7 @@ import { TICK_MS } from "../wake.js";
 export const KIB = 1024;
 /** What a `data` frame with items costs, besides its items. */
 export const FRAME_COST = KIB;
+export const FLUSH_METHOD = `${STREAM_PREFIX}flush`;
 const KEEP_ALIVE_MS = 10_000;
 const SILENCE_MS = 120_000;
 
@@ -27,6 +28,8 @@ export class Wire {
   /** The streams that are running, by their `key`. */
   readonly sides = new Map<string, Side>();
   readonly sideEnded = new Notifier();
+  /** When each peer was last sent an `end`. */
+  readonly endSentAt = new Map<string, number>();
 
   constructor(readonly sender: Sender) {}
 

@@ -12,6 +12,7 @@ from bridge.client.messages import read_payload
 from bridge.protocol.envelope import hide_surrogates, restore_surrogates
 
 OPENED_KEY = "stream_opened"
+FLUSH_METHOD = STREAM_PREFIX + "flush"
 # A frame with items costs this much besides them, so credit limits messages as well as bytes.
 FRAME_COST = 1024
 STREAMS_PER_READER = 64

@@ -45,6 +45,7 @@ class Producer(Side):
         self._waiting_cost = 0
         self._has_room = asyncio.Event()
         self.has_all_items = False  # The generator has ended, though its items may still wait.
+        self.has_sent_end = False
         self.stopped = asyncio.Event()
         self._failure: RemoteError | None = None
         self._task: asyncio.Task[None] | None = None
@@ -183,6 +184,7 @@ class Producer(Side):
             end.error = write_error(self._failure.code, self._failure.message)
         self._queued = self._send(end)
         if self._queued:
+            self.has_sent_end = True
             self._queued.add_done_callback(lambda _: self.stop())
 
 

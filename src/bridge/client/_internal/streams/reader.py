@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from msgspec import Raw
 
-from bridge.client._internal.codec import STREAM_PREFIX, raise_if_failure
+from bridge.client._internal.codec import raise_if_failure
 from bridge.client._internal.sender import Sender
 from bridge.client._internal.streams.frames import (
+    FLUSH_METHOD,
     FRAME_COST,
     OPENED_KEY,
     Abort,
@@ -33,7 +34,6 @@ from bridge.client.messages import read_payload
 from bridge.protocol.codes import ErrorCode
 
 FIRST_CREDIT = 16 * 1024
-FLUSH_METHOD = STREAM_PREFIX + "flush"
 FLUSH_SECONDS = 30.0
 _PEER_GONE = ErrorCode.TARGET_OFFLINE, ErrorCode.TARGET_UNAVAILABLE, ErrorCode.STALE_ROUTE
 

@@ -15,6 +15,7 @@ from bridge.client._internal.codec import encode_message, failure_payload, write
 from bridge.client._internal.handlers import UNKNOWN_METHOD, Handlers
 from bridge.client._internal.sender import Sender
 from bridge.client._internal.streams.budget import Budget
+from bridge.client._internal.streams.flush import SentEnds
 from bridge.client._internal.streams.frames import (
     OPENED_KEY,
     STREAMS_PER_READER,
@@ -57,6 +58,7 @@ class Streams:
         self._readers: dict[Key, Reader] = {}  # The least recently granted comes first.
         self._producers: dict[Key, Producer] = {}
         self._generators: set[asyncio.Task[None]] = set()  # With those that are still cleaning up.
+        self._sent_ends = SentEnds(sender)
         self._is_grant_due = False
 
     async def read(
@@ -154,18 +156,26 @@ class Streams:
         key = peer, _ = request.source, opening.stream
         handler = self._handlers.of_stream(request.method)
         if handler is None:
-            self._answer(peer, End(opening.stream, 0, write_error(*UNKNOWN_METHOD)))
+            self._decline(key, *UNKNOWN_METHOD)
         elif (
             max(len(self._producers), len(self._generators)) >= PRODUCED_STREAMS
             or sum(each.peer == peer for each in self._producers.values()) >= STREAMS_PER_READER
         ):
-            why = "too many streams are open; this one did not run"
-            self._answer(peer, End(opening.stream, 0, write_error("busy", why)))
+            self._decline(key, "busy", "too many streams are open; this one did not run")
         else:
-            forget = partial(self._producers.pop, key, None)
+            forget = partial(self._forget_producer, key)
             producer = self._producers[key] = Producer(self._sender, peer, opening, forget)
             self._generators.add(task := producer.start(handler, request))
             task.add_done_callback(self._generators.discard)
+
+    def _decline(self, key: Key, code: str, message: str) -> None:
+        peer, stream_id = key
+        self._answer(peer, End(stream_id, 0, write_error(code, message)))
+        self._sent_ends.record(peer)
+
+    def _forget_producer(self, key: Key) -> None:
+        if (producer := self._producers.pop(key)).has_sent_end:
+            self._sent_ends.record(producer.peer)
 
     def _respond(self, request: Message, payload: Sendable) -> bool:
         return self._sender.outbox.offer(self._sender.response(request, payload), BACKLOG_FRAMES)
@@ -192,7 +202,7 @@ class Streams:
             side.break_off(code, message)
 
     async def close(self, patience: float) -> None:
-        """Break every stream, but give those whose generator has ended time to send the rest."""
+        """Break every stream, but give those whose generator has ended time to deliver the rest."""
         why = "closed", "the agent was closed"
         finishing = [each for each in self._producers.values() if each.has_all_items]
         for side in self._sides():
@@ -202,6 +212,7 @@ class Streams:
             async with asyncio.timeout(patience):
                 for producer in finishing:
                     await producer.stopped.wait()
+                await self._sent_ends.flush()
         self.break_all(*why)
         await self._wait_for_generators()
 
