@@ -114,6 +114,23 @@ for (const outcome of ["answer", "refusal", "silence"]) {
   });
 }
 
+test("a stream's frames count with their size in UTF-8 towards the next ping", async (t) => {
+  const { agent, line } = await wired(t);
+  agent.onStream("texts", async function* () {
+    for (let n = 0; n < 200; n++) yield { text: "x é 电 😀".repeat((n * 7919) % 900) };
+  });
+  const payload = { stream: "s", method: "texts", payload: {}, credit: 2 ** 30 };
+  line.message({ type: "request", method: "agent.stream.open", payload });
+  while (!line.sent.some(({ method }) => method === "agent.stream.end")) await sleep(20);
+  let bytes = 0;
+  for (const frame of line.sent) {
+    const isPing = frame.target === ME;
+    assert.equal(isPing, bytes >= 32 * 1024);
+    bytes = isPing ? 0 : bytes + Buffer.byteLength(JSON.stringify(frame));
+  }
+  await agent.close({ timeoutMs: 1 });
+});
+
 test("waiting messages have a limit for each source and one in all, and free their room", async (t) => {
   const { agent, line } = await wired(t);
   let handled = 0;

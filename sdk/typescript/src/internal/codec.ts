@@ -13,9 +13,14 @@ export type Header = { messageId: string; target: string } & (
   | { type: "response"; replyTo: string }
 );
 
+/** JSON text, and its size in UTF-8. Counting that is slow for a long text, so it is done once. */
 export interface Encoded {
   text: string;
   bytes: number;
+}
+
+export function measure(text: string): Encoded {
+  return { text, bytes: utf8Length(text) };
 }
 
 interface Routed {
@@ -58,11 +63,12 @@ export type Frame =
 
 /** Throws `NotDelivered` if the bridge's own check would refuse the message. */
 export function encodeMessage(header: Header, payload: unknown, limit: number): Encoded {
-  return encodeJson(header, stringifyObject(payload ?? {}), limit);
+  const text = stringifyObject(payload ?? {});
+  return encodeJson(header, text === undefined ? undefined : measure(text), limit);
 }
 
 /** Like `encodeMessage`, for a payload that is JSON text already. */
-export function encodeJson(header: Header, payload: string | undefined, limit: number): Encoded {
+export function encodeJson(header: Header, payload: Encoded | undefined, limit: number): Encoded {
   const { type, messageId, target } = header;
   const refusal = (message: string, code = "invalid_message") =>
     new NotDelivered({ code, message, retryable: false }, messageId);
@@ -76,11 +82,11 @@ export function encodeJson(header: Header, payload: string | undefined, limit: n
   const link =
     type === "response" ? `"reply_to":"${header.replyTo}"` : `"method":"${header.method}"`;
   const start = `{"type":"${type}","message_id":"${messageId}","target":"${target}",${link},"payload":`;
-  const bytes = start.length + utf8Length(payload) + 1;
+  const bytes = start.length + payload.bytes + 1;
   if (bytes + STAMP_BYTES > limit) {
     throw refusal(`the message exceeds the frame limit of ${limit} bytes`, "payload_too_large");
   }
-  return { text: `${start}${payload}}`, bytes };
+  return { text: `${start}${payload.text}}`, bytes };
 }
 
 /** Returns undefined for a frame that is invalid, or is addressed to another endpoint. */

@@ -167,6 +167,8 @@ export class Producer extends Side {
     const want = spent + this.waitingCost + FRAME_COST * Math.ceil(this.waitingCost / FULL_FRAME);
     this.reportedNeed = need;
     this.drained.notify();
-    this.send("data", { index, spent, need, want }, `[${items.map((item) => item.json).join()}]`);
+    const text = `[${items.map((item) => item.json).join()}]`;
+    // Each item's cost includes the comma or bracket that follows it.
+    this.send("data", { index, spent, need, want }, { text, bytes: count ? 1 + cost : 2 });
   }
 }

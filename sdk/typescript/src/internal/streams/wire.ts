@@ -1,6 +1,6 @@
 /** What both ends of a stream share: the figures of docs/streams.md, and sending its frames. */
 
-import { encodeJson, type Failure, type Incoming } from "../codec.js";
+import { type Encoded, encodeJson, type Failure, type Incoming, measure } from "../codec.js";
 import { Recent } from "../recent.js";
 import { REMEMBERED_MESSAGES } from "../refusals.js";
 import { newUuid, STREAM_PREFIX } from "../rules.js";
@@ -33,13 +33,13 @@ export class Wire {
 
   constructor(readonly sender: Sender) {}
 
-  send(target: string, name: EventName, json: string, owner: string, settle = () => {}): void {
+  send(target: string, name: EventName, json: Encoded, owner: string, settle = () => {}): void {
     this.sender.outbox.put({ frame: this.encode(target, name, json, owner), settle });
   }
 
   /** Answers a frame of an unknown stream, unless the outbox is long already. */
   offer(target: string, name: EventName, payload: object): void {
-    this.sender.outbox.offer(this.encode(target, name, JSON.stringify(payload), ""));
+    this.sender.outbox.offer(this.encode(target, name, measure(JSON.stringify(payload)), ""));
   }
 
   respond(request: Incoming, payload: object, owner = ""): void {
@@ -54,7 +54,7 @@ export class Wire {
     return messageId;
   }
 
-  private encode(target: string, name: EventName, json: string, owner: string) {
+  private encode(target: string, name: EventName, json: Encoded, owner: string) {
     const header = {
       type: "event",
       messageId: this.newMessageId(owner),
@@ -118,20 +118,19 @@ export abstract class Side {
   }
 
   /** `items` is the JSON text of an array, which joins the fields. */
-  protected send(name: EventName, fields: object, items?: string): void {
-    const json = JSON.stringify({ stream: this.id, ...fields });
+  protected send(name: EventName, fields: object, items?: Encoded): void {
+    let json = measure(JSON.stringify({ stream: this.id, ...fields }));
+    if (items) {
+      const key = ',"items":';
+      const text = `${json.text.slice(0, -1)}${key}${items.text}}`;
+      json = { text, bytes: json.bytes + key.length + items.bytes };
+    }
     this.idleMs = 0;
     this.isSending = true;
-    this.wire.send(
-      this.peer,
-      name,
-      items ? `${json.slice(0, -1)},"items":${items}}` : json,
-      this.key,
-      () => {
-        this.isSending = false;
-        if (this.isRunning && this.wire.sender.outbox.isOpen) this.onWritten();
-      },
-    );
+    this.wire.send(this.peer, name, json, this.key, () => {
+      this.isSending = false;
+      if (this.isRunning && this.wire.sender.outbox.isOpen) this.onWritten();
+    });
   }
 
   protected forget(): void {
