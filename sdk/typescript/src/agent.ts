@@ -105,7 +105,7 @@ export class Agent {
     this.connector.setCookie(cookie);
   }
 
-  // Sending. No message is sent twice, or kept for a later connection.
+  // Sending. None of the program's messages is sent twice, or kept for a later connection.
 
   /** Resolves to the response's payload. Rejects with `NotDelivered`, `OutcomeUnknown` or `RemoteError`. */
   async request<R = Payload>(

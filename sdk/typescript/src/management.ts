@@ -5,7 +5,7 @@ import { Access, type AccessOptions } from "./internal/access.js";
 import { camelCase, isObject, parseObject } from "./internal/json.js";
 import { tryLater } from "./internal/reconnect.js";
 import { isUuid } from "./internal/rules.js";
-import { onAbort, throwIfAborted } from "./internal/waiting.js";
+import { after, onAbort, throwIfAborted } from "./internal/waiting.js";
 import type { HttpResponse } from "./network.js";
 import type { Abortable, ManagedEndpoint, RevokedEndpoint } from "./types.js";
 
@@ -88,7 +88,7 @@ export class Management {
     throwIfAborted(signal);
     const { network, apiUrl, headers } = this.access;
     const call = new AbortController();
-    const timer = setTimeout(() => call.abort(), TIMEOUT_MS);
+    const cancelTimer = after(TIMEOUT_MS, () => call.abort());
     const stopListening = onAbort(signal, () => call.abort());
     try {
       return await network.request({
@@ -103,7 +103,7 @@ export class Management {
       const why = call.signal.aborted ? "it did not answer in time" : (error as Error).message;
       throw new Unreachable(`cannot reach the bridge: ${why}`);
     } finally {
-      clearTimeout(timer);
+      cancelTimer();
       stopListening();
     }
   }

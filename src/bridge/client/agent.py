@@ -102,7 +102,7 @@ class Agent:
         self._connector: asyncio.Task[None] | None = None
         self._close_timeout, self._is_close_confirmed = CLOSE_TIMEOUT, False
 
-    # Sending. No message is sent twice, or kept for a later connection.
+    # Sending. None of the program's messages is sent twice, or kept for a later connection.
 
     async def request(
         self,

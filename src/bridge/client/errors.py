@@ -19,7 +19,7 @@ class BridgeError(Exception):
 
 
 class Misconfigured(BridgeError):
-    """The URL, the cookie, the CA or the stored machine id cannot be used."""
+    """The URL, the cookie, the CA, the profile or the stored machine id cannot be used."""
 
     def __init__(self, message: str) -> None:
         super().__init__("misconfigured", message)
@@ -44,7 +44,7 @@ class OutcomeUnknown(BridgeError):
 
 
 class RemoteError(BridgeError):
-    """The target answered with a failure. Raise this in a request handler to answer with one."""
+    """The target answered with a failure. Raise this in a handler to answer with one."""
 
 
 class StreamBroken(BridgeError):
@@ -57,7 +57,7 @@ class StreamBroken(BridgeError):
 
 
 class Stopped(BridgeError):
-    """The agent will not connect again."""
+    """The agent will not connect again by itself."""
 
     def __init__(self, code: str, message: str, close_code: int | None = None) -> None:
         super().__init__(code, message)

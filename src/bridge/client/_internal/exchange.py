@@ -64,6 +64,7 @@ class Exchange:
             if not self.sender.pending.answer(envelope):
                 self.discard("unmatched_response", envelope.message_id)
         elif (envelope.method or "").startswith(STREAM_PREFIX):
+            # A closing agent opens no stream, but a peer that is closing too waits for its `flush`.
             if not (self.inbox.is_closed and envelope.method == Open.METHOD):
                 self.streams.on_message(envelope)
         elif not self.inbox.offer(message := Message(envelope)):

@@ -45,7 +45,7 @@ Key = tuple[str, str]  # The peer's machine id, and the stream's id.
 
 PRODUCED_STREAMS = 256
 # Answers that nobody waits for are dropped once this many frames are waiting to be sent.
-BACKLOG_FRAMES = 4096
+ANSWER_BACKLOG = 4096
 
 _FROM_PRODUCER = {shape.METHOD: shape for shape in (Data, End, Abort)}
 _FROM_READER = {shape.METHOD: shape for shape in (Credit, Cancel)}
@@ -178,10 +178,10 @@ class Streams:
             self._sent_ends.record(producer.peer)
 
     def _respond(self, request: Message, payload: Sendable) -> bool:
-        return self._sender.outbox.offer(self._sender.response(request, payload), BACKLOG_FRAMES)
+        return self._sender.outbox.offer(self._sender.response(request, payload), ANSWER_BACKLOG)
 
     def _answer(self, peer: str, frame: Frame) -> None:
-        if self._sender.outbox.backlog < BACKLOG_FRAMES:
+        if self._sender.outbox.backlog < ANSWER_BACKLOG:
             with suppress(NotDelivered):
                 self._sender.queue("event", peer, frame.METHOD, frame, lambda _: None)
 
