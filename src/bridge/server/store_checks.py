@@ -130,9 +130,11 @@ async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
     partition = open_partition(client, keys, _LEASE_TTL)
     bus, leases = partition.bus, partition.leases
     subscription = await bus.subscribe(instance)
+    arrived: asyncio.Queue[object] = asyncio.Queue()
+    listening = asyncio.create_task(subscription.listen(arrived.put_nowait))
     try:
         await subscription.verify()
-        client.server.accepted(await bus.publish({instance: b"check"}))
+        await client.call(keys.publish_command, keys.channel(instance), "check")
         for generation in 1, 2:  # The second replaces the first, which takes one more command.
             await leases.claim(user, machine, generation, instance, generation - 1)
         await leases.renew({user: [2]}, instance)
@@ -144,11 +146,13 @@ async def _use_redis(client: RedisClient, keys: Keys) -> list[Finding]:
         # Redis may hold the scripts today, but they must be loaded again after it restarts.
         await client.call("SCRIPT", "LOAD", "return 0")
         async with asyncio.timeout(TIMEOUT):
-            await subscription.receive()  # What was published above.
-            await subscription.receive()  # What the lease script published.
+            await arrived.get()  # What was published above.
+            await arrived.get()  # What the lease script published.
     except TimeoutError:
         raise StoreUnavailable(f"{client.server.name}: a published message never arrived") from None
     finally:
+        listening.cancel()
+        await asyncio.gather(listening, return_exceptions=True)
         await subscription.close()
     return [Finding("ok", f"{client.server.name}: writes, scripts and Pub/Sub work")]
 

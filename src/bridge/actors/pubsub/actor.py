@@ -6,7 +6,6 @@ and arrivals go to the router in order. It outlasts any outage of Redis.
 A crash loses the links, so its users' connections close with 1013 and it takes a new name.
 """
 
-import asyncio
 from collections import defaultdict
 from enum import Enum, auto
 from functools import partial
@@ -28,10 +27,14 @@ from bridge.logs import log
 from bridge.protocol import problems
 from bridge.settings import KIB
 from bridge.store.bus import LONGEST_ABSENCE, Bus
+from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Presence
 
 # One round of publishing is in flight at a time, so a probe never waits behind more than this.
 ROUND_BYTES = 512 * KIB
+# A second round may follow one that is smaller than this. Otherwise an instance that pauses between
+# polls could stay one round behind for good, and each message would wait an extra pause.
+SMALL_ROUND_BYTES = 32 * KIB
 # Reports wait this long, so that one covers many batches.
 REPORT_SECONDS = 0.05
 # An instance that comes back at the very end of the grace needs this long to report.
@@ -82,7 +85,8 @@ class PubSubActor(Actor[Message]):
         self._links: dict[str, OutboundLink] = {}
         self._due: dict[str, OutboundLink] = {}  # Links that may have something to publish.
         self._control: defaultdict[str, list[wire.Record]] = defaultdict(list)  # Needs no credit.
-        self._is_publishing = self._has_report_timer = False
+        self._rounds: list[int] = []  # The sizes of those that Redis has not answered yet.
+        self._has_report_timer = False
         self._fences = Fences()
         self._settling: list[tuple[Settle, float]] = []
         self._barriers: list[tuple[str, int]] = []  # To answer after the next flush.
@@ -102,7 +106,7 @@ class PubSubActor(Actor[Message]):
                 for record in records:
                     self._on_record(origin, record, now)
             elif type(message) is Published:
-                self._is_publishing = False
+                del self._rounds[0]
                 for instance, listeners in message.listeners.items():
                     if link := self._links.get(instance):
                         link.on_published(listeners, now)
@@ -113,7 +117,7 @@ class PubSubActor(Actor[Message]):
             self._check_settling(now)
         if self._inbound.unreported or self._inbound.is_urgent or self._barriers:
             self._schedule_reports()
-        if (self._due or self._control) and not self._is_publishing and self._subscribed_at:
+        if (self._due or self._control) and self._subscribed_at and self._may_publish():
             self._publish(now)
 
     def _handle(self, message: Message, now: float) -> None:
@@ -177,6 +181,9 @@ class PubSubActor(Actor[Message]):
         link.add(forward.parcel, now)
         self._due[forward.instance] = link
 
+    def _may_publish(self) -> bool:
+        return not self._rounds or (len(self._rounds) == 1 and self._rounds[0] < SMALL_ROUND_BYTES)
+
     def _publish(self, now: float) -> None:
         """Each round carries what has gathered during the one before, from each link in turn."""
         records, self._control = self._control, defaultdict(list)
@@ -189,12 +196,12 @@ class PubSubActor(Actor[Message]):
                 self._due[instance] = link
                 break
         if records:
-            self._is_publishing = True
+            self._rounds.append(ROUND_BYTES - room)
             data = {to: wire.encode(self._instance, each) for to, each in records.items()}
-            self._bus.publish(data).add_done_callback(partial(self._on_reply, list(data)))
+            self._bus.publish(data, partial(self._on_reply, list(data)))
 
-    def _on_reply(self, instances: list[str], reply: asyncio.Future[list[object]]) -> None:
-        results = [None] * len(instances) if reply.exception() else reply.result()
+    def _on_reply(self, instances: list[str], reply: list[object] | StoreUnavailable) -> None:
+        results = reply if isinstance(reply, list) else [None] * len(instances)
         self.tell(Published(dict(zip(instances, results, strict=True))))
 
     def _check_settling(self, now: float) -> None:

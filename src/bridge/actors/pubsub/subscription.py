@@ -54,16 +54,15 @@ async def stay_subscribed(
 async def _listen(
     bus: Bus, instance: str, status: SubscriptionStatus, listener: Address[Event]
 ) -> None:
-    async def read(subscription: Subscription) -> None:
-        while True:
-            received = await subscription.receive()
-            listener.tell(received if isinstance(received, Presence) else Arrived(received))
+    def on_message(received: bytes | Presence) -> None:
+        listener.tell(Arrived(received) if isinstance(received, bytes) else received)
 
     async def probe(subscription: Subscription) -> None:
         while True:
             sent_at = monotonic()
             await subscription.verify()
-            await bus.publish({instance: wire.encode(instance, [wire.Probe(sent_at)])})
+            # The reply says nothing that the probe's return, or its silence, does not.
+            bus.publish({instance: wire.encode(instance, [wire.Probe(sent_at)])}, lambda _: None)
             await asyncio.sleep(sent_at + PROBE_SECONDS - monotonic())
 
     async def fail_when_silent() -> None:
@@ -76,7 +75,7 @@ async def _listen(
     listener.tell(Subscribed(subscription.may_have_lost_data))
     try:
         async with asyncio.TaskGroup() as tasks:
-            for work in read(subscription), probe(subscription), fail_when_silent():
+            for work in subscription.listen(on_message), probe(subscription), fail_when_silent():
                 tasks.create_task(work)
     finally:
         await subscription.close()

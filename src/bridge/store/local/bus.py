@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
+from bridge.store.bus import OnPublished
 from bridge.store.leases import Presence
 
 
@@ -13,8 +15,9 @@ class MemorySubscription:
         self.inbox: asyncio.Queue[bytes | Presence] = asyncio.Queue()
         self._unsubscribe = unsubscribe
 
-    async def receive(self) -> bytes | Presence:
-        return await self.inbox.get()
+    async def listen(self, on_message: Callable[[bytes | Presence], None]) -> NoReturn:
+        while True:
+            on_message(await self.inbox.get())
 
     async def verify(self) -> None:
         """Memory neither loses its data nor moves."""
@@ -33,12 +36,10 @@ class MemoryBus:
         )
         return self._subscriptions[instance]
 
-    def publish(self, batches: Mapping[str, bytes]) -> asyncio.Future[list[object]]:
+    def publish(self, batches: Mapping[str, bytes], on_published: OnPublished) -> None:
         for instance in batches.keys() & self._subscriptions.keys():
             self._subscriptions[instance].inbox.put_nowait(batches[instance])
-        listeners: asyncio.Future[list[object]] = asyncio.Future()
-        listeners.set_result([int(instance in self._subscriptions) for instance in batches])
-        return listeners
+        on_published([int(instance in self._subscriptions) for instance in batches])
 
     def announce(self, presence: Presence) -> None:
         for subscription in self._subscriptions.values():

@@ -106,7 +106,7 @@ class RedisAdmin:
             await subscribe(server, connection, self._keys, self._keys.trace(trace))
             yield records()
         finally:
-            await connection.disconnect(nowait=True)
+            await connection.close()
 
     def partition_of(self, user: str) -> tuple[Keys, RedisClient]:
         return self._partitions[partition_number(user, len(self._partitions))]

@@ -2,14 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any, NoReturn
 
-from redis.asyncio.connection import AbstractConnection
-
+from bridge.store.bus import OnPublished
 from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Presence
 from bridge.store.redis.client import TIMEOUT, RedisClient, Refusal
+from bridge.store.redis.connection import RedisConnection
 from bridge.store.redis.continuity import Continuity
 from bridge.store.redis.errors import ClusterDown
 from bridge.store.redis.keys import Keys
@@ -18,40 +19,50 @@ from bridge.store.redis.server import DRIVER_ERRORS, RedisServer
 
 
 async def subscribe(
-    server: RedisServer, connection: AbstractConnection, keys: Keys, channel: str
+    server: RedisServer, connection: RedisConnection, keys: Keys, channel: str
 ) -> None:
     try:
         async with asyncio.timeout(TIMEOUT):
-            await connection.send_command(keys.subscribe_command, channel, check_health=False)
-            await connection.read_response()
+            if isinstance(reply := await connection.call(keys.subscribe_command, channel), Refusal):
+                raise reply
     except DRIVER_ERRORS as error:
         raise server.explain(error) from None
 
 
-async def next_message(server: RedisServer, connection: AbstractConnection) -> bytes:
+async def next_message(server: RedisServer, connection: RedisConnection) -> bytes:
     try:
-        *_, data = await connection.read_response()
+        return _published_data(server, await connection.next_reply())
     except DRIVER_ERRORS as error:
         raise server.explain(error) from None
-    if not isinstance(data, bytes):  # It is the count in a `sunsubscribe`.
+
+
+def _published_data(server: RedisServer, reply: Any) -> bytes:
+    if isinstance(reply, Refusal):
+        raise reply
+    if not isinstance(data := reply[-1], bytes):  # It is the count in a `sunsubscribe`.
         raise StoreUnavailable(f"{server.name}: a slot has moved")
     return data
 
 
 class RedisSubscription:
     def __init__(
-        self, client: RedisClient, connection: AbstractConnection, continuity: Continuity
+        self, client: RedisClient, connection: RedisConnection, continuity: Continuity
     ) -> None:
         self.may_have_lost_data, continuity.is_in_doubt = continuity.is_in_doubt, False
         self._client, self._connection, self._continuity = client, connection, continuity
         self._client_breaks = client.breaks
 
-    async def receive(self) -> bytes | Presence:
-        data = await next_message(self._client.server, self._connection)
-        if data.startswith(b"{"):
-            with suppress(ValueError, RecursionError):
-                return decode_presence(data)
-        return data
+    async def listen(self, on_message: Callable[[bytes | Presence], None]) -> NoReturn:
+        server = self._client.server
+
+        def on_reply(reply: Any) -> None:
+            data = _published_data(server, reply)
+            on_message(_read_notice(data) if data.startswith(b"{") else data)
+
+        try:
+            await self._connection.listen(on_reply)
+        except DRIVER_ERRORS as error:
+            raise server.explain(error) from None
 
     async def verify(self) -> None:
         server = self._client.server
@@ -74,7 +85,7 @@ class RedisSubscription:
             await asyncio.sleep(0.05)
 
     async def close(self) -> None:
-        await self._connection.disconnect(nowait=True)
+        await self._connection.close()
 
 
 class RedisBus:
@@ -92,22 +103,29 @@ class RedisBus:
             await subscribe(self._client.server, connection, self._keys, channel)
             await self._continuity.write_canary()
         except BaseException as error:
-            await connection.disconnect(nowait=True)
+            await connection.close()
             if isinstance(error, DRIVER_ERRORS):
                 raise self._client.server.explain(error) from None
             raise
         return RedisSubscription(self._client, connection, self._continuity)
 
-    def publish(self, batches: Mapping[str, bytes]) -> asyncio.Future[list[object]]:
+    def publish(self, batches: Mapping[str, bytes], on_published: OnPublished) -> None:
         publish, channel = self._keys.publish_command, self._keys.channel
         commands = [(publish, channel(to), data) for to, data in batches.items()]
-        return self._client.pipeline(commands)
+        self._client.send(commands, on_published)
 
 
-async def _identity(connection: AbstractConnection) -> str | None:
+def _read_notice(data: bytes) -> Presence | bytes:
+    """What is no notice from the lease script goes on as it is, and is counted as unreadable."""
+    try:
+        return decode_presence(data)
+    except (ValueError, RecursionError):
+        return data
+
+
+async def _identity(connection: RedisConnection) -> str | None:
     """The first id changes when Redis restarts, and the second when it copies another's data."""
-    await connection.send_command("INFO", check_health=False)
-    with suppress(Refusal):
-        info = (await connection.read_response()).decode(errors="replace")
-        return " ".join(re.findall(r"^(?:run_id|master_replid):(\w+)", info, re.MULTILINE)) or None
-    return None
+    if isinstance(reply := await connection.call("INFO"), Refusal):
+        return None
+    info = reply.decode(errors="replace")
+    return " ".join(re.findall(r"^(?:run_id|master_replid):(\w+)", info, re.MULTILINE)) or None

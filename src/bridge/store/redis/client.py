@@ -9,15 +9,16 @@ import asyncio
 import hashlib
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
 from hiredis import pack_command
-from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError, ResponseError
 
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable
+from bridge.store.redis.connection import RedisConnection
 from bridge.store.redis.errors import IS_A_CLUSTER
 from bridge.store.redis.server import RedisServer
 
@@ -25,6 +26,7 @@ TIMEOUT = 1.5
 
 Command = tuple[Any, ...]
 Refusal = ResponseError
+OnReplies = Callable[[list[Any] | StoreUnavailable], None]
 
 
 class Script:
@@ -41,23 +43,33 @@ class RedisClient:
         self.breaks = 0  # How often the connection has ended.
         self._loop = asyncio.get_running_loop()
         self._unsent: list[bytes] = []
-        self._has_unsent = asyncio.Event()
-        self._waiting: deque[tuple[asyncio.Future[list[Any]], int, float]] = deque()
+        # For each call: who gets its replies, how many there will be, and when it was made.
+        self._waiting: deque[tuple[OnReplies, int, float]] = deque()
+        self._replies: list[Any] = []  # So far, for the first of those.
         self._session: asyncio.Task[None] | None = None
+        self._connection: RedisConnection | None = None
 
     @property
     def is_idle(self) -> bool:
         return not self._waiting
 
-    def pipeline(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
+    def send(self, commands: Sequence[Command], on_replies: OnReplies) -> None:
         """Queue commands now. A command that Redis refuses has a `Refusal` as its reply."""
-        replies = self._loop.create_future()
+        is_flush_due = bool(self._unsent)
         self._unsent += map(pack_command, commands)
-        self._waiting.append((replies, len(commands), time.monotonic()))
-        self._has_unsent.set()
+        self._waiting.append((on_replies, len(commands), time.monotonic()))
         if self._session is None:
             self._session = self._loop.create_task(self._run_session())
-        return replies
+        elif len(self._waiting) == 1:
+            self._flush()
+        elif not is_flush_due:
+            self._loop.call_soon(self._flush)  # While Redis is busy, calls share a write.
+
+    def pipeline(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
+        """Like `send`, for callers that await the replies."""
+        future = self._loop.create_future()
+        self.send(commands, partial(_resolve, future))
+        return future
 
     async def call(self, *command: str | bytes | int | float) -> Any:
         return self.server.accepted(await self.pipeline([command]))[0]
@@ -93,62 +105,47 @@ class RedisClient:
         self._fail(StoreUnavailable(f"{self.server.name}: the connection was closed"))
 
     def _fail(self, failure: StoreUnavailable) -> None:
-        self._session = None
+        self._session = self._connection = None
         self.breaks += 1
-        self._unsent = []
-        while self._waiting:
-            replies = self._waiting.popleft()[0]
-            if not replies.done():
-                replies.set_exception(type(failure)(*failure.args))
+        waiting, self._waiting, self._unsent, self._replies = self._waiting, deque(), [], []
+        for on_replies, _, _ in waiting:
+            on_replies(type(failure)(*failure.args))
+
+    def _flush(self) -> None:
+        if self._connection and self._unsent:
+            unsent, self._unsent = self._unsent, []
+            self._connection.send(b"".join(unsent))
 
     async def _run_session(self) -> None:
-        # After `close`, the reader and the writer may run once more before they are cancelled.
-        # They must not touch the calls of the next session, so they check this count.
-        breaks = self.breaks
         try:
-            connection = await self.server.connect()
+            self._connection = connection = await self.server.connect()
         except StoreUnavailable as failure:
             self._fail(failure)
             return
         try:
+            self._flush()
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._write(connection, breaks))
-                tasks.create_task(self._read(connection, breaks))
+                tasks.create_task(connection.listen(partial(self._on_reply, connection)))
                 tasks.create_task(self._watch_deadline())
         except* Exception as failures:
-            if self._session is asyncio.current_task():
+            if self._connection is connection:
                 self._fail(self.server.explain(failures.exceptions[0]))
         finally:
-            await connection.disconnect(nowait=True)
+            await connection.close()
 
-    async def _write(self, connection: AbstractConnection, breaks: int) -> None:
-        # Checked each time, because redis-py would quietly reconnect and leave replies out of step.
-        while await self._has_unsent.wait() and connection.is_connected and self.breaks == breaks:
-            self._has_unsent.clear()
-            unsent, self._unsent = self._unsent, []
-            await connection.send_packed_command(unsent, check_health=False)
-        raise ConnectionResetError
-
-    async def _read(self, connection: AbstractConnection, breaks: int) -> None:
-        replies: list[Any] = []
-        while True:
-            try:
-                replies.append(await connection.read_response())
-            except Refusal as refusal:
-                replies.append(refusal.with_traceback(None))
-                # Reported here, because not every caller turns a refusal into an exception.
-                if not isinstance(refusal, NoScriptError):
-                    self.server.explain(refusal)
-            self.server.state.has_answered = True
-            if self.breaks != breaks:
-                raise ConnectionResetError
-            waiter, expected, queued_at = self._waiting[0]
-            if len(replies) == expected:
-                self._waiting.popleft()
-                self.server.latency.observe(time.monotonic() - queued_at)
-                if not waiter.done():
-                    waiter.set_result(replies)
-                replies = []
+    def _on_reply(self, connection: RedisConnection, reply: Any) -> None:
+        if connection is not self._connection:
+            return  # It was closed a moment ago, and the calls that wait now are the next one's.
+        # Reported here, because not every caller turns a refusal into an exception.
+        if isinstance(reply, Refusal) and not isinstance(reply, NoScriptError):
+            self.server.explain(reply)
+        self.server.state.has_answered = True
+        self._replies.append(reply)
+        if len(self._replies) == self._waiting[0][1]:
+            on_replies, _, queued_at = self._waiting.popleft()
+            replies, self._replies = self._replies, []
+            self.server.latency.observe(time.monotonic() - queued_at)
+            on_replies(replies)
 
     async def _watch_deadline(self) -> None:
         while True:
@@ -156,3 +153,12 @@ class RedisClient:
             if waited >= TIMEOUT:
                 raise TimeoutError
             await asyncio.sleep(TIMEOUT - waited + 0.001)
+
+
+def _resolve(future: asyncio.Future[list[Any]], result: list[Any] | StoreUnavailable) -> None:
+    if future.cancelled():
+        return
+    if isinstance(result, StoreUnavailable):
+        future.set_exception(result)
+    else:
+        future.set_result(result)

@@ -10,13 +10,14 @@ from urllib.parse import urlsplit
 
 from redis import exceptions
 from redis.asyncio import Redis
-from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.connection import Connection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from bridge import metrics
 from bridge.store.errors import StoreMisconfigured, StoreUnavailable, all_failed, log_failure
 from bridge.store.redis import errors as redis_errors
+from bridge.store.redis.connection import RedisConnection
 from bridge.store.urls import StoreUrl, read_url
 
 DRIVER_ERRORS = (exceptions.RedisError, OSError)
@@ -32,7 +33,6 @@ _FIXED_OPTIONS = {
     "protocol": 2,
     "decode_responses": False,
     "socket_timeout": None,
-    "socket_read_size": 1 << 20,
     "health_check_interval": 0,
     "retry_on_timeout": False,
     "driver_info": None,
@@ -159,7 +159,7 @@ class RedisServer:
         server._locate = locate
         return server
 
-    async def connect(self) -> AbstractConnection:
+    async def connect(self) -> RedisConnection:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 options = self._options
@@ -168,13 +168,13 @@ class RedisServer:
                     options = options | {"host": host, "port": port}
                 connection = self._make(**options)
                 await connection.connect()  # type: ignore[no-untyped-call]
-                return connection
+                return RedisConnection(connection)
         except (StoreUnavailable, *DRIVER_ERRORS) as error:
             raise self.explain(error) from None
 
-    async def require_master(self, connection: Any) -> None:
+    async def require_master(self, connection: RedisConnection) -> None:
         """A demoted master goes on answering for a while, so others must still name this one."""
-        if self._locate and await self._locate() != (connection.host, connection.port):
+        if self._locate and await self._locate() != connection.address:
             raise StoreUnavailable(f"{self.name}: another server is now the master")
 
     def describe(self, error: BaseException) -> StoreUnavailable:
