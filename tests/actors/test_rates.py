@@ -1,7 +1,8 @@
-"""The allowance that a socket earns while the instance does not read it."""
+"""The allowance that a socket earns while it is not read, and the usage that instances share."""
 
 import pytest
 
+from bridge.actors import rates
 from bridge.actors.rates import RateLimiter
 from bridge.settings import Settings
 
@@ -27,3 +28,17 @@ def test_unread_time_adds_to_the_burst(periods, earned, monkeypatch):
         allowance.note_unread(now + start, now + end)
     assert not allowance.take(500 * (earned + 1), 0)
     assert allowance.take(500 * 10, 0)
+
+
+@pytest.mark.parametrize(
+    ("instances", "rate", "is_shared"),
+    [(1, 400, False), (2, 20, False), (2, 100, True), (20, 20, True)],
+)
+def test_usage_is_shared_only_if_it_could_matter_elsewhere(instances, rate, is_shared, monkeypatch):
+    limiter = RateLimiter(Settings(), usage_of=None)
+    limiter.of("user").instances = instances
+    allowance, started = limiter.of("user").allowance("machine", {}), rates.monotonic()
+    for number in range(30 * rate):
+        monkeypatch.setattr(rates, "monotonic", lambda now=started + number / rate: now)
+        assert not allowance.take(1, 300)
+    assert limiter.to_share.qsize() == is_shared

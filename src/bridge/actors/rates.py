@@ -18,11 +18,14 @@ from bridge.store.usage import Usage
 CONNECT_BURST_SECONDS = 12.0
 
 # A connection pays this far ahead, so that most messages cost it only two subtractions.
-_PREPAID_SECONDS = 0.01
+_PREPAID_SECONDS = 0.03
 # Usage is shared once it adds up to this much, and only if other instances need to know: the user
 # is connected there too, or has a lasting debt, which moving there would otherwise clear.
 _WORTH_SHARING = 0.05
 _LASTING_DEBT = 0.25
+# Usage that is too slow to matter is never shared. On all of a user's instances together, it stays
+# under this part of the rate.
+_NEGLIGIBLE = 0.1
 _SHARE_INTERVAL = 0.1
 # Time spent unread earns at most this much: enough for a full TCP connection of small messages.
 _LONGEST_DELAY = 180.0
@@ -53,11 +56,11 @@ class _Delay:
 
 
 class _Bucket:
-    __slots__ = ("rate", "paid_at", "unshared")
+    __slots__ = ("rate", "is_for_user", "paid_at", "unshared", "unshared_since")
 
-    def __init__(self, rate: float) -> None:
-        self.rate = rate
-        self.paid_at = self.unshared = 0.0
+    def __init__(self, rate: float, is_for_user: bool) -> None:
+        self.rate, self.is_for_user = rate, is_for_user
+        self.paid_at = self.unshared = self.unshared_since = 0.0
 
     def wait_for(self, amount: float, now: float, delay: float) -> float:
         return max(-delay, self.paid_at - now) + amount / self.rate - BURST_SECONDS
@@ -122,29 +125,33 @@ class UserRates:
     """The buckets of one user and their endpoints. They outlast connections."""
 
     __slots__ = (
-        *("spans_instances", "unread", "_user", "_limiter"),
+        *("instances", "unread", "_user", "_limiter"),
         *("_buckets", "_is_queued", "_created_at"),
     )
 
     def __init__(self, user: str, limiter: RateLimiter) -> None:
-        self.spans_instances = self._is_queued = False
+        self.instances = 1  # That the user is connected to.
+        self._is_queued = False
         self.unread: _Delay | None = None
         self._user, self._limiter, self._created_at = user, limiter, monotonic()
         self._buckets: dict[str, _Bucket] = {}
 
     def allowance(self, machine: str, debts: Mapping[str, float]) -> "Allowance":
         settings = self._limiter.settings
-        rates = {
-            "messages": settings.user_message_rate,
-            "bytes": settings.user_byte_rate,
-            f"messages:{machine}": settings.endpoint_message_rate,
-            f"bytes:{machine}": settings.endpoint_byte_rate,
-        }
-        buckets = tuple(
-            self._buckets.setdefault(name, _Bucket(rate)) for name, rate in rates.items()
+
+        def buckets(unit: str, user_rate: float, endpoint_rate: float) -> tuple[_Bucket, _Bucket]:
+            return (
+                self._buckets.setdefault(unit, _Bucket(user_rate, is_for_user=True)),
+                self._buckets.setdefault(f"{unit}:{machine}", _Bucket(endpoint_rate, False)),
+            )
+
+        allowance = Allowance(
+            self,
+            buckets("messages", settings.user_message_rate, settings.endpoint_message_rate),
+            buckets("bytes", settings.user_byte_rate, settings.endpoint_byte_rate),
         )
         self._adopt(debts)
-        return Allowance(self, buckets)
+        return allowance
 
     def delay(self, now: float) -> float:
         """What is read now may have been sent this long ago."""
@@ -154,10 +161,20 @@ class UserRates:
     def charge(self, bucket: _Bucket, amount: float, now: float, delay: float) -> None:
         cost = amount / bucket.rate
         bucket.paid_at = max(bucket.paid_at, now - delay) + cost
+        if not bucket.unshared:
+            bucket.unshared_since = now
         bucket.unshared += cost
-        if not self.spans_instances:
+        # An endpoint is on one instance at a time, so only a user's buckets are used elsewhere.
+        if self.instances == 1 or not bucket.is_for_user:
             bucket.unshared = max(0.0, min(bucket.unshared, bucket.paid_at - now))
-        matters = self.spans_instances or bucket.paid_at - now >= _LASTING_DEBT
+            matters = bucket.paid_at - now >= _LASTING_DEBT
+        else:
+            matters = True
+            if (
+                bucket.unshared - cost
+                < (now - bucket.unshared_since) * _NEGLIGIBLE / self.instances
+            ):
+                bucket.unshared, bucket.unshared_since = cost, now
         if matters and bucket.unshared >= _WORTH_SHARING and not self._is_queued:
             self._is_queued = True
             self._limiter.to_share.put_nowait(self)
@@ -181,19 +198,34 @@ class UserRates:
 class Allowance:
     """One connection's use of four buckets: messages and bytes, for its user and its endpoint."""
 
-    __slots__ = ("_rates", "_buckets", "_messages", "_bytes", "_over_since", "_refused_at")
+    __slots__ = (
+        *("_messages", "_bytes", "_rates", "_message_buckets", "_byte_buckets"),
+        *("_messages_in_advance", "_bytes_in_advance", "_over_since", "_refused_at"),
+    )
 
-    def __init__(self, rates: UserRates, buckets: tuple[_Bucket, ...]) -> None:
-        self._rates = rates
-        self._buckets = buckets
-        self._messages = self._bytes = 0
+    def __init__(
+        self,
+        rates: UserRates,
+        message_buckets: tuple[_Bucket, _Bucket],
+        byte_buckets: tuple[_Bucket, _Bucket],
+    ) -> None:
+        self._messages = self._bytes = 0  # Paid for, and not used yet.
+        self._rates, self._message_buckets, self._byte_buckets = (
+            rates,
+            message_buckets,
+            byte_buckets,
+        )
+        self._messages_in_advance, self._bytes_in_advance = (
+            int(min(bucket.rate for bucket in buckets) * _PREPAID_SECONDS)
+            for buckets in (message_buckets, byte_buckets)
+        )
         self._over_since = self._refused_at = 0.0
 
     def take(self, messages: int, size: int) -> float:
         """Spend all of it and return 0, or spend nothing and return the seconds to wait."""
         if messages > self._messages or size > self._bytes:
             needs = max(0, messages - self._messages), max(0, size - self._bytes)
-            if wait := self._top_up(needs, is_single=messages == 1):
+            if wait := self._top_up(*needs, is_single=messages == 1):
                 return wait
         self._messages -= messages
         self._bytes -= size
@@ -216,26 +248,26 @@ class Allowance:
         is_warned = now - self._over_since >= ABUSE_SECONDS / 2
         return max(wait, 1.25 * CALM_SECONDS) if is_warned else wait
 
-    def _top_up(self, needs: tuple[int, int], is_single: bool) -> float:
-        now, buckets = monotonic(), self._buckets
-        delay = self._rates.delay(now)
-        slowest = min(b.rate for b in buckets[::2]), min(b.rate for b in buckets[1::2])
-        ahead = tuple(
-            n and n + int(r * _PREPAID_SECONDS) for n, r in zip(needs, slowest, strict=True)
-        )
-        wait = 0.0
-        for amounts in ahead, needs:
-            charges = [
-                (b, amount) for b, amount in zip(buckets, amounts * 2, strict=True) if amount
-            ]
-            waits = [bucket.wait_for(amount, now, delay) for bucket, amount in charges]
-            if is_single and amounts is needs:
+    def _top_up(self, messages: int, size: int, is_single: bool) -> float:
+        """Pay for this much, and for some more in advance if the buckets have room."""
+        more_messages = messages and messages + self._messages_in_advance
+        more_bytes = size and size + self._bytes_in_advance
+        return self._pay(more_messages, more_bytes, False) and self._pay(messages, size, is_single)
+
+    def _pay(self, messages: int, size: int, is_single: bool) -> float:
+        now = monotonic()
+        delay, longest = self._rates.delay(now), 0.0
+        charges = [(bucket, messages) for bucket in self._message_buckets] if messages else []
+        if size:
+            charges += [(bucket, size) for bucket in self._byte_buckets]
+        for bucket, amount in charges:
+            if (wait := bucket.wait_for(amount, now, delay)) > 0:
                 # A frame larger than a whole burst passes once its bucket is clear.
-                waits = [min(w, b.paid_at - now) for w, (b, _) in zip(waits, charges, strict=True)]
-            if (wait := max(waits)) <= 0:
-                for bucket, amount in charges:
-                    self._rates.charge(bucket, amount, now, delay)
-                self._messages += amounts[0]
-                self._bytes += amounts[1]
-                return 0.0
-        return wait
+                longest = max(longest, min(wait, bucket.paid_at - now) if is_single else wait)
+        if longest:
+            return longest
+        for bucket, amount in charges:
+            self._rates.charge(bucket, amount, now, delay)
+        self._messages += messages
+        self._bytes += size
+        return 0.0

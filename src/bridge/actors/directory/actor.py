@@ -112,10 +112,9 @@ class DirectoryActor(Actor[Message]):
         state, services = self._state, self._state.services
         state.presence, state.has_changed = presence, True
         state.known_revision = max(state.known_revision, presence.revision)
-        instances = {lease.instance for lease in presence.leases.values()}
-        spans_instances = bool(instances - {"", services.instance})
-        services.limiter.of(self.user).spans_instances = spans_instances
-        if spans_instances:
+        others = {lease.instance for lease in presence.leases.values()} - {"", services.instance}
+        services.limiter.of(self.user).instances = 1 + len(others)
+        if others:
             self._expect_expiry(presence.expires_in_ms)
 
     def _expect_expiry(self, in_ms: int) -> None:
