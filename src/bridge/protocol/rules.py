@@ -32,7 +32,7 @@ _unstorable = re.compile("[\0\ud800-\udfff]").search
 
 
 def are_message_ids(texts: list[str]) -> bool:
-    """Tell whether all are version 4 UUIDs. This is ten times as fast as a regex for each."""
+    """Tell whether all are version 4 UUIDs. This is several times as fast as a regex each."""
     joined = ",".join([*texts, ""]).encode("ascii", "replace")
     return (
         joined.translate(_HEX_AS_ZERO) == b"00000000-0000-0000-0000-000000000000," * len(texts)

@@ -7,6 +7,7 @@ import struct
 import termios
 from contextlib import suppress
 
+from bridge.actors.connection.valve import READ_BYTES
 from bridge.settings import KIB
 
 # Large frames are little work for their size, so a socket that sends them is read in large pieces.
@@ -32,9 +33,11 @@ class FlowControl(asyncio.BufferedProtocol):
             raw = transport.get_extra_info("socket")
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_BACKLOG)
 
-    def _pause_for_flood(self, frames: int) -> None:
-        """Stop reading from this socket briefly."""
-        if not self._is_flooding:
+    def _adapt_to_read(self, size: int, frames: int) -> None:
+        """Choose the size of the next read, and stop reading briefly from a socket that floods."""
+        if size >= READ_BYTES // 2:
+            self._sends_large_frames = size > LARGE_FRAME * frames
+        if frames > FLOOD_FRAMES and not self._is_flooding:
             self._set_reading(self.is_paused, is_flooding=True)
             asyncio.get_running_loop().call_later(
                 frames * FLOOD_PAUSE_PER_FRAME, lambda: self._set_reading(self.is_paused, False)

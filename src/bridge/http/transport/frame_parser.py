@@ -6,7 +6,7 @@ from typing import Any
 import picows
 from picows import WSAutoPingStrategy, WSFrame, WSListener, WSMsgType, WSTransport
 
-from bridge.http.transport.frame_rules import CLOSE, FINAL, Frame
+from bridge.http.transport.frame_rules import CLOSE, FINAL, Frame, is_utf8
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.rules import MAX_FRAME_BYTES
 
@@ -33,11 +33,12 @@ class _Sink(WSListener):
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
         opcode: Any = frame.msg_type  # It is an integer, which picows's type hints do not say.
-        reserved = frame.rsv1 or frame.rsv2 or frame.rsv3
-        if opcode is _TEXT and frame.fin and not reserved:
-            self.frames.append(frame.get_payload_as_bytes())
+        reserved, payload = frame.rsv1 or frame.rsv2 or frame.rsv3, frame.get_payload_as_bytes()
+        is_whole_text = opcode is _TEXT and frame.fin and not reserved
+        if is_whole_text and (payload.isascii() or is_utf8(payload)):
+            self.frames.append(payload)
         else:
-            self.frames.append(Frame(opcode, frame.fin, reserved, frame.get_payload_as_bytes()))
+            self.frames.append(Frame(opcode, frame.fin, reserved, payload))
             self.has_only_texts = False
         self.last = frame
 
@@ -45,6 +46,7 @@ class _Sink(WSListener):
         # Apart from its answer to our handshake, picows only ever writes a close, for a violation.
         if data[0] == FINAL | CLOSE:
             self.violation = CloseCode(int.from_bytes(data[2:4]))
+            self.has_only_texts = False
 
     def get_extra_info(self, name: str) -> "_Sink":
         return self  # Also as `ssl_object`, which stops picows from writing to a descriptor itself.
@@ -87,7 +89,7 @@ class FrameParser:
         self._feed(len(_HANDSHAKE))
 
     def parse(self, count: int) -> list[Any]:
-        """The frames that `count` more bytes complete: `bytes` for whole texts, else `Frame`."""
+        """The frames that `count` more bytes complete: `bytes` for valid texts, else `Frame`."""
         sink = self.sink
         sink.has_only_texts, sink.last = True, None
         self._feed(count)

@@ -56,11 +56,17 @@ def add_fragment(message: Fragments | None, frame: Frame) -> Fragments:
     return message
 
 
-def checked_text(data: bytes) -> bytes:
+def is_utf8(data: bytes) -> bool:
     try:
         data.decode()
     except UnicodeDecodeError:
-        raise Violation(CloseCode.INVALID_TEXT) from None
+        return False
+    return True
+
+
+def checked_text(data: bytes) -> bytes:
+    if not is_utf8(data):
+        raise Violation(CloseCode.INVALID_TEXT)
     return data
 
 

@@ -10,12 +10,7 @@ from typing import Any
 from bridge.actors.connection.socket import SocketListener
 from bridge.actors.connection.valve import READ_BYTES, Valve
 from bridge.http.transport import frame_rules as rules
-from bridge.http.transport.flow_control import (
-    FLOOD_FRAMES,
-    LARGE_FRAME,
-    LARGE_READ,
-    FlowControl,
-)
+from bridge.http.transport.flow_control import FLOOD_FRAMES, LARGE_READ, FlowControl
 from bridge.http.transport.frame_parser import FrameParser
 from bridge.http.transport.frame_rules import Frame, Violation, control_frame, text_header
 from bridge.http.transport.parser_pool import ParserPool
@@ -92,24 +87,19 @@ class WebSocket(FlowControl):
         data = bytes(parser.buffer(-1)[:nbytes]) if self._parsers.waiting else b""
         frames = parser.parse(nbytes)
         sink = parser.sink
-        is_simple = sink.has_only_texts and not sink.violation
-        if self._parser is None and (parser.unfinished or not is_simple):
+        if self._parser is None and (parser.unfinished or not sink.has_only_texts):
             self._parsers.replace_free()
             self._parser = parser
 
-        if not is_simple or self._fragments is not None or self._has_closed:
+        if not sink.has_only_texts or self._fragments is not None or self._has_closed:
             self._read_slow_path(frames, sink.violation)
-        elif not all(map(bytes.isascii, frames)):
-            self._read_slow_path(frames, None)
         elif frames:
             self._listener.on_frames(frames)
 
         if self._parser is not None:
             self._keep_or_return(parser, data if frames else b"")
-        if nbytes >= READ_BYTES // 2:
-            self._sends_large_frames = nbytes > LARGE_FRAME * len(frames)
-        if len(frames) > FLOOD_FRAMES:
-            self._pause_for_flood(len(frames))
+        if nbytes > FLOOD_FRAMES:
+            self._adapt_to_read(nbytes, len(frames))
 
     def _keep_or_return(self, parser: FrameParser, contended_read: bytes) -> None:
         """Settle which parser this socket holds after a read.
@@ -151,7 +141,7 @@ class WebSocket(FlowControl):
                 if isinstance(frame, bytes):
                     if self._fragments is not None:
                         raise Violation(CloseCode.PROTOCOL_ERROR)
-                    texts.append(rules.checked_text(frame))
+                    texts.append(frame)
                 elif frame.has_reserved_bits:
                     raise Violation(CloseCode.PROTOCOL_ERROR)
                 elif frame.opcode == rules.PONG:
@@ -208,11 +198,11 @@ class WebSocket(FlowControl):
 
     def send(self, frames: list[bytes]) -> bool:
         parts: list[bytes] = []
+        if self._written - self._last_ping_at >= BYTES_PER_PING:
+            parts.append(self._next_ping())
         for frame in frames:
             parts.append(text_header(len(frame)))
             parts.append(frame)
-        if self._written - self._last_ping_at >= BYTES_PER_PING:
-            parts.insert(0, self._next_ping())
         self._write(b"".join(parts))
         return self._is_writable
 
