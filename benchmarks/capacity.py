@@ -73,8 +73,15 @@ async def idle():
         await crowd.leave()
 
 
+class _WithoutPings(DefaultLimits):
+    """For sockets that nobody reads, which would be closed for a missed pong."""
+
+    def limits(self):
+        return {"heartbeat_interval": 300, "heartbeat_timeout": 200, "lease_ttl": 600}
+
+
 async def idle_tls():
-    with DefaultLimits(tls=Certificate()) as relay:
+    with _WithoutPings(tls=Certificate()) as relay:
         empty, count = relay.deployment.a.resident_bytes(), 2000
         users = [relay.new_user() for _ in range(count // 2)]
         links = [relay.join(0, user, wire.new_id()) for user in users * 2]

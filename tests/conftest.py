@@ -5,6 +5,7 @@ import signal
 from contextlib import ExitStack
 
 import pytest
+from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis
 
 from tests.support import wire
@@ -12,7 +13,13 @@ from tests.support.deployment import Certificate, Development, Production
 from tests.support.redis_cluster import RedisCluster
 from tests.support.servers import Postgres, Redis
 
-hypothesis.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 hypothesis.load_profile("seeded")
 
 
