@@ -162,3 +162,17 @@ def test_restarts_back_off_and_a_long_run_forgives_earlier_crashes(monkeypatch):
     assert not history.is_persistent
     now += 120
     assert history.note_crash() == delays[0] == 0.25 and not history.is_persistent
+
+
+async def test_mail_that_comes_around_a_pause_is_handled_in_one_turn(stopped):
+    pauses = [0.001]
+    actor = Scripted(Scheduler(stopped.__setitem__, lambda: pauses and pauses.pop()))
+    actor.tell("first")
+    await asyncio.sleep(0)
+    actor.tell("second")
+    await asyncio.sleep(0)
+    actor.tell("third")
+    await turns()
+    actor.tell("later")
+    await turns()
+    assert actor.batches == [["first"], ["second", "third"], ["later"]]

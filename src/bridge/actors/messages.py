@@ -288,7 +288,7 @@ class Detach(Struct):
 
     user: str
     connection: "Connection"
-    awaits_settling: bool  # If so, answer with `Close` once my messages are settled.
+    awaits_settling: bool  # If so, answer with `Settled` once my messages are settled.
 
 
 class Settle(Struct):
@@ -300,17 +300,17 @@ class Settle(Struct):
 
 
 class Settled(Struct):
-    """Pub/sub to router: every refusal of that connection's messages has come before this."""
+    """Pub/sub through the router to a connection: no more refusals of its messages will come."""
 
     user: str
     generation: int
-    is_certain: bool
+    is_certain: bool  # False if another instance did not report in time.
 
 
 # What each actor accepts from the others.
 
 ToConnection = (Parcel | Welcomed | NewSnapshot | Refused | Close) | (
-    Throttle | ResumeReading | Ping | CheckDeadline | CloseGracefully
+    Throttle | ResumeReading | Ping | CheckDeadline | CloseGracefully | Settled
 )
 Request = Join | ListEndpoints | AboutEndpoint
 ToDirectory = Request | Leave | Presence | FenceEnded | LeaseExpiring | RegistryChanged

@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
@@ -88,29 +88,37 @@ class Kind:
 
 class Scheduler:
     def __init__(
-        self, on_stopped: "Callable[[Actor[Any], bool], None]", on_idle: Callable[[], None]
+        self, on_stopped: "Callable[[Actor[Any], bool], None]", on_idle: Callable[[], float | None]
     ) -> None:
-        """`on_stopped` is told of each actor that stops, and whether it crashed."""
+        """`on_stopped` is told of each actor that stops, and whether it crashed.
+
+        `on_idle` is told when no actor has mail, and may ask for a pause of so many seconds.
+        """
         self.on_stopped, self._on_idle = on_stopped, on_idle
         self.loop = asyncio.get_running_loop()
         self.kinds = {name: Kind(name) for name in metrics.ACTOR_KINDS}
         self._ready: deque[Actor[Any] | tuple[Actor[Any], Any]] = deque()
         self._is_due = False
+        self._now = 0.0
 
-    def wake(self, actor: "Actor[Any] | tuple[Actor[Any], Any]") -> None:
-        """Queue an actor's turn or, given an actor and a message, that message's delivery."""
+    def wake(self, actor: "Actor[Any] | tuple[Actor[Any], Any]") -> float:
+        """Queue an actor's turn or, given an actor and a message, that message's delivery.
+
+        Returns the time when the current turn or poll began, which spares reading the clock.
+        """
         self._ready.append(actor)
         if not self._is_due:
-            self._is_due = True
+            self._is_due, self._now = True, monotonic()
             self.loop.call_soon(self._sweep)
+        return self._now
 
     def _sweep(self) -> None:
         ready = self._ready
-        now = monotonic()
+        now = self._now = monotonic()
         deadline = now + SWEEP_SECONDS + SWEEP_SECONDS_PER_ACTOR * len(ready)
         while ready and now < deadline:
             actor = ready.popleft()
-            if isinstance(actor, tuple):
+            if not isinstance(actor, Actor):
                 actor[0].tell(actor[1])
                 continue
             batch = actor._mailbox
@@ -123,7 +131,7 @@ class Scheduler:
             except Exception as error:
                 actor.crash(error, batch)
                 work = None
-            now = monotonic()
+            now = self._now = monotonic()
             actor.processed += size
             kind.processed.value += size
             if size > actor.high_water:
@@ -134,11 +142,18 @@ class Scheduler:
                 kind.turns_to_sample -= 1
             else:
                 kind.time_turn(size, max(0.0, started - since), now - started)
-        if ready:
+        if not ready and (pause := self._on_idle()):
+            self.loop.call_soon(self._pause, pause)  # The callbacks that the actors added go first.
+        elif ready:
             self.loop.call_soon(self._sweep)
         else:
             self._is_due = False
-            self._on_idle()
+
+    def _pause(self, seconds: float) -> None:
+        """This blocks the event loop on purpose, since a loop that polls is woken by each read."""
+        sleep(seconds)
+        self._now = monotonic()
+        self.loop.call_soon(self._sweep)  # The loop polls the sockets before this.
 
 
 class Actor(Generic[M]):
@@ -181,18 +196,20 @@ class Actor(Generic[M]):
         if not mailbox:
             if self.is_stopped:
                 return
-            self._since = monotonic()
-            self._scheduler.wake(self)
+            self._since = self._scheduler.wake(self)
         elif len(mailbox) == 2 * self.CAPACITY:
             # The crash comes later, since our clean-up may touch what the caller is working on.
             self._scheduler.loop.call_soon(self.crash, MailboxOverflow())
         mailbox.append(message)
 
     def offer(self, message: M) -> bool:
-        if len(self._mailbox) >= self.CAPACITY or self.is_stopped:
+        mailbox = self._mailbox
+        if self.is_stopped or (mailbox and len(mailbox) >= self.CAPACITY):
             self.count_refused(1)
             return False
-        self.tell(message)
+        if not mailbox:
+            self._since = self._scheduler.wake(self)
+        mailbox.append(message)
         return True
 
     def tell_later(self, seconds: float, message: M) -> asyncio.TimerHandle:

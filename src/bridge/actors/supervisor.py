@@ -15,6 +15,7 @@ from typing import Any
 from bridge import metrics
 from bridge.actors import recovery
 from bridge.actors.connection.actor import ConnectionActor
+from bridge.actors.connection.coalescing import Coalescer
 from bridge.actors.connection.send_queue import QueueBudget
 from bridge.actors.connection.socket import Socket
 from bridge.actors.connection.valve import Valve
@@ -44,7 +45,7 @@ class Supervisor:
     def __init__(self, settings: Settings, stores: Stores) -> None:
         self.settings, self.stores = settings, stores
         self.valve = Valve()
-        self.scheduler = Scheduler(self._on_stopped, self.valve.on_idle)
+        self.scheduler = Scheduler(self._on_stopped, Coalescer(self.valve).on_idle)
         self.connections = self.scheduler.kinds["connection"].live
         self.queue_budget = QueueBudget(settings)
         self.limiter = RateLimiter(settings, lambda user: stores.partition_of(user).usage)

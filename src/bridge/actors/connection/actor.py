@@ -18,6 +18,7 @@ from bridge.actors import close_reasons, messages
 from bridge.actors.connection import states, valve
 from bridge.actors.connection.deadlines import DeadlineTimer
 from bridge.actors.connection.inbound import Inbound
+from bridge.actors.connection.read_holds import ReadHolds
 from bridge.actors.connection.send_queue import WRITE_BYTES, QueueBudget, SendQueue
 from bridge.actors.connection.socket import Socket
 from bridge.actors.connection.states import (
@@ -102,7 +103,7 @@ class ConnectionActor(Actor[Message]):
     __slots__ = (
         *("_services", "_socket", "_cookie", "_debts", "_state", "_timer", "_directory"),
         *("_abandoned", "_inbound", "_unhandled", "_early", "_queue"),
-        *("_holds", "_held_since", "_usage", "_awaits_valve"),
+        *("_holds", "_usage"),
         *("last_message_at", "_closes_after_welcome", "_flushed_bytes"),
     )
     _inbound: Inbound  # From the welcome on.
@@ -124,10 +125,8 @@ class ConnectionActor(Actor[Message]):
         self._directory: Directory | None = None
         self._abandoned: asyncio.Event | None = None  # Only while joining.
         self._unhandled = 0  # Bytes of input in the mailbox.
-        # Why the instance is not reading this socket. Each link that is out of credit adds one.
-        self._holds: tuple[str, ...] = ()
-        self._held_since = 0.0
-        self._usage, self._awaits_valve = 0.0, False
+        self._holds = ReadHolds()
+        self._usage = 0.0  # For the valve.
         self._early: list[Message] | None = None  # Frames that came before the welcome.
         self._queue: SendQueue | None = None  # While joining, or while the socket is full.
         # For the drain. It is copied from the mailbox's time, which spares reading the clock.
@@ -148,11 +147,11 @@ class ConnectionActor(Actor[Message]):
         shared = self._services.valve
         cost = valve.READ_COST + valve.FRAME_COST * len(frames) + size // valve.BYTES_PER_COST
         shared.load += cost
+        shared.senders.add(id(self))
         if shared.load > valve.MOST_LOAD or shared.waiting:
             self._usage = shared.charge(self._usage, cost)
-            may_wait = self._state is OPEN and not self._awaits_valve
+            may_wait = self._state is OPEN and "overload" not in self._holds.reasons
             if may_wait and shared.must_wait(self, self._usage, cost):
-                self._awaits_valve = True
                 self._hold_reading("overload", True)
 
     def on_read_memory(self, is_exhausted: bool) -> None:
@@ -212,7 +211,7 @@ class ConnectionActor(Actor[Message]):
             self._socket.pause_reading()
             self.put_back(later)
         elif self._socket.is_paused and not (
-            self._unhandled or self._holds or self._state is CLOSING
+            self._unhandled or self._holds.reasons or self._state is CLOSING
         ):
             self._socket.resume_reading()
 
@@ -220,7 +219,6 @@ class ConnectionActor(Actor[Message]):
         is_open = self._state is OPEN
         match message:
             case messages.ResumeReading():
-                self._awaits_valve = False
                 self._hold_reading("overload", False)
             case messages.CheckDeadline() if missed := self._timer.check():
                 self._close(missed.close_code, missed.problem, missed.reason)
@@ -263,27 +261,20 @@ class ConnectionActor(Actor[Message]):
                 self._close(violation)
             case messages.Close():
                 self._close(message.code, message.problem)
+            case messages.Settled() if self._state is CLOSING:
+                self._close(CloseCode.RESTARTING)
+            case messages.Settled(is_certain=is_certain):
+                self._close(CloseCode.NORMAL if is_certain else CloseCode.TRY_AGAIN_LATER)
             case messages.CloseGracefully():
                 self._close_gracefully()
 
     def _hold_reading(self, reason: str, is_on: bool) -> None:
         """Add or remove a reason not to read. The end of a turn resumes, if none is left."""
-        holds = self._holds
         if is_on:
-            self._holds = (*holds, reason)
-            if reason not in holds:
-                metrics.throttled_connections.of(reason).value += 1
-                metrics.read_pauses.of(reason).value += 1
-            if not holds:
-                self._held_since = monotonic()
-                self._socket.pause_reading()
-        elif reason in holds:
-            at = holds.index(reason)
-            self._holds = holds[:at] + holds[at + 1 :]
-            if reason not in self._holds:
-                metrics.throttled_connections.of(reason).value -= 1
-            if not self._holds and self._state is OPEN:
-                self._inbound.allowance.note_unread(self._held_since, monotonic())
+            self._holds.add(reason)
+            self._socket.pause_reading()
+        elif self._holds.remove(reason) and self._state is OPEN:
+            self._inbound.allowance.note_unread(self._holds.since, monotonic())
 
     def _advance(self, event: Event) -> None:
         self._state = states.TRANSITIONS[self._state][event]
@@ -427,8 +418,8 @@ class ConnectionActor(Actor[Message]):
             self._services.queue_budget.free -= size
 
     def _close(self, code: CloseCode, problem: Problem | None = None, reason: str = "") -> None:
-        if self._state is CLOSING and code in (CloseCode.NORMAL, CloseCode.TRY_AGAIN_LATER):
-            code, problem = CloseCode.RESTARTING, None  # The wait for errors is over.
+        if self._state is CLOSING and code is CloseCode.TRY_AGAIN_LATER:
+            code, problem = CloseCode.RESTARTING, None  # Only the wait for errors has failed.
         if problem and self._state not in (SETTLING, CLOSED):
             self._socket.send([encode(ErrorFrame(problem))])
         reason = reason or (problem.message if problem else close_reasons.BY_CODE.get(code, ""))
@@ -474,6 +465,5 @@ class ConnectionActor(Actor[Message]):
         self._close(CloseCode.INTERNAL_ERROR)
         self._timer.close()
         self._services.queue_budget.free += self._flushed_bytes
-        for reason in self._holds:
-            self._hold_reading(reason, False)
+        self._holds.clear()
         self._count_dropped(unhandled)

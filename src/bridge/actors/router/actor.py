@@ -18,7 +18,6 @@ from bridge.actors.router.table import TRY_AGAIN
 from bridge.actors.router.tables import RouteTables
 from bridge.actors.runtime import Actor, Scheduler
 from bridge.protocol import problems
-from bridge.protocol.codes import CloseCode
 from bridge.protocol.frames import Problem
 from bridge.store.leases import Presence
 
@@ -128,9 +127,8 @@ class RouterActor(Actor[Message]):
                 tables.attach(message)
             case messages.Detach():
                 self._detach(message, now)
-            case messages.Settled(user, generation, is_certain):
-                code = CloseCode.NORMAL if is_certain else CloseCode.TRY_AGAIN_LATER
-                self._settling.pop((user, generation)).tell(messages.Close(code))
+            case messages.Settled(user, generation):
+                self._settling.pop((user, generation)).tell(message)
             case Undeliverable(parcel, problem):
                 self._refuse(parcel, problem)
             case messages.Refused() | messages.Throttle():
