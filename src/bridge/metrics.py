@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Generic, TypeVar
 
 from bridge.protocol.codes import CloseCode, ErrorCode
@@ -13,14 +14,8 @@ ACTOR_KINDS = ("connection", "directory", "router", "pubsub")
 TASKS = (
     *("pings", "lease_renewals", "login_checks", "revision_checks", "lease_releases"),
     *("last_seen_updates", "audit_checks", "usage_sharing", "loop_lag"),
-    *(
-        "roster_recovery",
-        "lease_recovery",
-        "history_writes",
-        "trace_writes",
-        "fleet_reports",
-        "drain",
-    ),
+    *("roster_recovery", "lease_recovery", "history_writes", "trace_writes"),
+    *("fleet_reports", "drain"),
     *("main_port", "ops_port", "tls_reload", "memory_release", "health_checks"),
     "worker",  # A whole process, which its parent replaces.
 )
@@ -70,9 +65,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def observe(self, value: float, weight: int = 1) -> None:
-        self.counts[bisect_left(self.bounds, value)] += weight
-        self.total += value * weight
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
 
 
 @dataclass(frozen=True)
@@ -91,23 +86,20 @@ class Family(Generic[T]):
 FAMILIES: list[Family[Any]] = []
 
 
-def _combinations(labels: dict[str, Iterable[str]]) -> list[tuple[str, ...]]:
-    keys: list[tuple[str, ...]] = [()]
-    for values in labels.values():
-        keys = [(*key, value) for key in keys for value in values]
-    return keys
+def _family(
+    name: str, meaning: str, labels: dict[str, Iterable[str]], new_series: Callable[[], T]
+) -> Family[T]:
+    series = {key: new_series() for key in product(*labels.values())}
+    FAMILIES.append(family := Family(f"bridge_{name}", meaning, tuple(labels), series))
+    return family
 
 
 def _counter(name: str, meaning: str, **labels: Iterable[str]) -> Family[Counter]:
-    series = {key: Counter() for key in _combinations(labels)}
-    FAMILIES.append(family := Family(f"bridge_{name}_total", meaning, tuple(labels), series))
-    return family
+    return _family(f"{name}_total", meaning, labels, Counter)
 
 
 def _gauges(name: str, meaning: str, **labels: Iterable[str]) -> Family[Gauge]:
-    series = {key: Gauge() for key in _combinations(labels)}
-    FAMILIES.append(family := Family(f"bridge_{name}", meaning, tuple(labels), series))
-    return family
+    return _family(name, meaning, labels, Gauge)
 
 
 def _gauge(name: str, meaning: str) -> Gauge:
@@ -117,9 +109,7 @@ def _gauge(name: str, meaning: str) -> Gauge:
 def _histogram(
     name: str, meaning: str, bounds: tuple[float, ...] = _SECONDS, /, **labels: Iterable[str]
 ) -> Family[Histogram]:
-    series = {key: Histogram(bounds) for key in _combinations(labels)}
-    FAMILIES.append(family := Family(f"bridge_{name}", meaning, tuple(labels), series))
-    return family
+    return _family(name, meaning, labels, lambda: Histogram(bounds))
 
 
 actor_processed = _counter("actor_processed", "Mailbox messages handled.", kind=ACTOR_KINDS)

@@ -11,11 +11,13 @@ by their addresses. Whoever sends a message gives up what is in it.
 """
 
 import asyncio
+from typing import TypeAlias
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from bridge.actors.runtime import Address, Ask
+from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.protocol.envelope import stamped_id
 from bridge.protocol.frames import Hello, Problem
@@ -54,20 +56,22 @@ class NewRoster(Struct):
     roster: Roster
 
 
+# Who waits for a fence: a joining connection, or a revoke with the answer that it will get.
+FenceSubject: TypeAlias = "Connection | tuple[AboutEndpoint, ManagedEndpoint]"
+
+
 class Fence(Struct):
     """Directory to pub/sub: say when no instance can use the leases that this takeover ended."""
 
     takeover: Takeover
     directory: "Directory"
-    subject: (
-        "Connection | tuple[AboutEndpoint, ManagedEndpoint]"  # Who waits. It comes back unread.
-    )
+    subject: FenceSubject  # The pub/sub actor only hands it back.
 
 
 class FenceEnded(Struct):
     """Pub/sub to directory. A fence fails if this instance loses Redis meanwhile."""
 
-    subject: "Connection | tuple[AboutEndpoint, ManagedEndpoint]"
+    subject: FenceSubject
     has_passed: bool
 
 
@@ -271,6 +275,9 @@ class Close(Struct, gc=False):
 
     code: CloseCode
     problem: Problem | None = None
+
+
+TRY_AGAIN = Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
 
 
 class CloseGracefully(Struct, gc=False):

@@ -19,14 +19,13 @@ from bridge.actors.connection.valve import Valve
 from bridge.actors.directory.actor import DirectoryActor
 from bridge.actors.directory.state import DirectoryServices
 from bridge.actors.journal import Journal
-from bridge.actors.messages import Directory, Router
+from bridge.actors.messages import TRY_AGAIN, Directory, Router
 from bridge.actors.pubsub.actor import PubSubActor
 from bridge.actors.pubsub.subscription import SubscriptionStatus
 from bridge.actors.rates import RateLimiter
 from bridge.actors.restarts import FIRST_DELAY, CrashHistory
 from bridge.actors.router.actor import RouterActor
 from bridge.actors.router.outcomes import Outcomes
-from bridge.actors.router.table import TRY_AGAIN
 from bridge.actors.router.tables import RouteTables
 from bridge.actors.runtime import Actor, Scheduler
 from bridge.settings import Settings

@@ -15,7 +15,7 @@ from bridge.actors.directory.rules import EndpointLimitReached, UnknownEndpoint
 from bridge.actors.rates import RateLimiter
 from bridge.actors.runtime import Ask
 from bridge.http.denied import Denied
-from bridge.protocol import rest, rules
+from bridge.protocol import problems, rest, rules
 from bridge.protocol.alias import BadAlias, clean_alias
 from bridge.protocol.rest import Body, ManagedEndpoint, RevokedEndpoint
 
@@ -84,7 +84,7 @@ async def _ask(request: AnyRequest, user: str, question: Ask[R]) -> R:
     except UnknownEndpoint:
         raise Denied(404, _NOT_FOUND) from None
     except EndpointLimitReached:
-        raise Denied(409, "the endpoint limit is reached; revoke one first") from None
+        raise Denied(409, problems.ENDPOINT_LIMIT.message) from None
 
 
 def _machine(machine_id: str) -> str:

@@ -12,15 +12,20 @@ from msgspec import Struct
 
 from bridge.actors.directory import rules
 from bridge.settings import Settings
-from bridge.store.admin import ENTRY_SECONDS, MOST_TRACES, REPORT_SECONDS, Command, Record
+from bridge.store.admin import (
+    ENTRY_SECONDS,
+    MOST_TRACES,
+    REPORT_SECONDS,
+    STATES_WORST_FIRST,
+    Command,
+    Record,
+)
 from bridge.store.postgres.database import Database
 from bridge.store.postgres.registry import PostgresRegistry
 from bridge.store.production import redis_server
 from bridge.store.redis.admin import RedisAdmin
 from bridge.store.redis.partitions import open_partition, partition_clients
 
-# An instance has the first of these states that any of its workers has.
-_STATES = ("stopping", "draining", "unsubscribed", "serving")
 _LAPSED = "the trace lapsed while this command was stopped or its output unread; write it to a file"
 
 
@@ -80,7 +85,7 @@ class Admin:
         views = []
         for name, statuses in sorted(by_instance.items()):
             states, first = {status.state for status in statuses}, statuses[0]
-            state = next((each for each in _STATES if each in states), first.state)
+            state = next((each for each in STATES_WORST_FIRST if each in states), first.state)
             connections = sum(status.connections for status in statuses)
             workers = len({status.worker for status in statuses})
             facts = connections, workers, first.ops_url, first.started_at

@@ -11,6 +11,8 @@ ENTRY_SECONDS = 5.0
 HISTORY_RECORDS = 10
 HISTORY_SECONDS = 24 * 3600
 MOST_TRACES = 4
+# An instance has the first of these states that any of its workers has.
+STATES_WORST_FIRST = "stopping", "draining", "unsubscribed", "serving"
 
 # One thing that happened to a user. It holds metadata only, never a payload or a cookie.
 Record = dict[str, object]

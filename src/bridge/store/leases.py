@@ -32,6 +32,9 @@ class Presence(Struct, frozen=True):
     expires_in_ms: int = 0  # Until the first live lease ends, unless renewed; 0 if none will.
 
 
+NO_PRESENCE = Presence("", 0, {})  # Stands in until the first has arrived.
+
+
 class Takeover(Struct, frozen=True):
     replaced: bool  # Whether this call ended a live lease.
     instances_to_fence: list[str]  # These may not know yet that they lost a lease of this user.

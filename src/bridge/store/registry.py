@@ -37,6 +37,9 @@ class Roster(Struct, frozen=True):
     stored: int = 0  # How many the user has, with those that were not loaded.
 
 
+NO_ROSTER = Roster(0, {})  # Stands in until the first has been read.
+
+
 class Registry(Protocol):
     """No call holds a lock beyond one statement. Each may raise `StoreUnavailable`.
 

@@ -103,7 +103,7 @@ class DirectoryActor(Actor[Message]):
             # The remaining requests would only wait as long for the same failure.
             for request in requests:
                 if isinstance(request, Join):
-                    request.connection.tell(admission.UNAVAILABLE)
+                    request.connection.tell(messages.TRY_AGAIN)
                 else:
                     request.fail(StoreUnavailable(*failure.args))
         self._end_batch()

@@ -2,14 +2,21 @@
 
 from bridge.actors.directory import rules
 from bridge.actors.directory.state import Member, UserState
-from bridge.actors.messages import Attach, Close, Connection, Directory, Fence, Join, NewRoster
+from bridge.actors.messages import (
+    TRY_AGAIN,
+    Attach,
+    Close,
+    Connection,
+    Directory,
+    Fence,
+    Join,
+    NewRoster,
+)
 from bridge.logs import audit
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.store.errors import Abandoned
 from bridge.store.registry import Endpoint, Roster
-
-UNAVAILABLE = Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
 
 _REFUSALS = {
     rules.EndpointRevoked: Close(CloseCode.REVOKED, problems.REVOKED),
@@ -57,7 +64,7 @@ async def admit(state: UserState, join: Join, directory: Directory) -> None:
 
 def end_fence(state: UserState, connection: Connection, has_passed: bool) -> None:
     if not has_passed:
-        connection.tell(UNAVAILABLE)
+        connection.tell(TRY_AGAIN)
     elif member := state.members.get(connection):
         member.has_passed_fence = state.has_changed = True
 

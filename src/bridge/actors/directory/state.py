@@ -12,14 +12,11 @@ from bridge.actors.rates import RateLimiter
 from bridge.settings import Settings
 from bridge.store.audited import AuditedWriter
 from bridge.store.errors import StoreUnavailable
-from bridge.store.leases import Leases, Presence
-from bridge.store.registry import Endpoint, Registry, Roster
+from bridge.store.leases import NO_PRESENCE, Leases
+from bridge.store.registry import NO_ROSTER, Endpoint, Registry, Roster
 from bridge.store.write_behind import LastSeenWriter, ReleaseWriter
 
 SAVE_ATTEMPTS = 20
-
-_NO_ROSTER = Roster(0, {})
-_NO_PRESENCE = Presence("", 0, {})
 
 
 class DirectoryServices(NamedTuple):
@@ -53,7 +50,7 @@ class UserState:
     def __init__(self, user: str, services: DirectoryServices) -> None:
         self.user, self.services = user, services
         self.members: dict[Connection, Member] = {}
-        self.roster, self.presence = _NO_ROSTER, _NO_PRESENCE
+        self.roster, self.presence = NO_ROSTER, NO_PRESENCE
         self.known_revision = 0  # One that exists, and that the roster may not have reached.
         self.has_changed = False  # Since the last snapshot.
         self.snapshot_hash = 0

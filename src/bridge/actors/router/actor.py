@@ -14,7 +14,6 @@ from bridge.actors import messages
 from bridge.actors.directory import rules
 from bridge.actors.messages import Connection, Forward, Parcel, PubSub, ToRouter, Undeliverable
 from bridge.actors.router.outcomes import Outcomes
-from bridge.actors.router.table import TRY_AGAIN
 from bridge.actors.router.tables import RouteTables
 from bridge.actors.runtime import Actor, Scheduler
 from bridge.protocol import problems
@@ -179,7 +178,7 @@ class RouterActor(Actor[Message]):
         if table and parcel.source_generation in table.attached:
             lease = table.routes.get(parcel.target) or table.awaited.get(parcel.target)
             if lease and lease.generation == parcel.target_generation:
-                table.detach(parcel.source_generation, TRY_AGAIN)
+                table.detach(parcel.source_generation, messages.TRY_AGAIN)
                 self._tables.update(parcel.user, table, now)
 
     def on_stop(self, unhandled: list[Message]) -> None:

@@ -3,16 +3,12 @@
 from msgspec.structs import replace
 
 from bridge.actors.directory import rules
-from bridge.actors.messages import Attach, Close
+from bridge.actors.messages import TRY_AGAIN, Attach, Close
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
-from bridge.store.leases import FENCE_SECONDS, Lease, Presence
-from bridge.store.registry import Roster
+from bridge.store.leases import FENCE_SECONDS, NO_PRESENCE, Lease, Presence
+from bridge.store.registry import NO_ROSTER, Roster
 
-TRY_AGAIN = Close(CloseCode.TRY_AGAIN_LATER, problems.SERVICE_UNAVAILABLE)
-
-_NO_ROSTER = Roster(0, {})
-_NO_PRESENCE = Presence("", 0, {})
 _NO_LEASES: dict[str, Lease] = {}
 
 
@@ -38,7 +34,7 @@ class RouteTable:
     )
 
     def __init__(self) -> None:
-        self.roster, self.presence = _NO_ROSTER, _NO_PRESENCE
+        self.roster, self.presence = NO_ROSTER, NO_PRESENCE
         self.routes = _NO_LEASES  # The leases that messages may follow, by machine id.
         self.attached: dict[int, Attach] = {}  # By generation.
         self.unclaimed: tuple[int, ...] = ()  # Generations whose lease has not been seen yet.

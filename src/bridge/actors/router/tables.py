@@ -10,8 +10,8 @@ from itertools import islice
 
 from bridge import metrics
 from bridge.actors import messages
-from bridge.actors.messages import Attach, ConnectedUser, ListSuspended
-from bridge.actors.router.table import TRY_AGAIN, RouteTable
+from bridge.actors.messages import TRY_AGAIN, Attach, ConnectedUser, ListSuspended
+from bridge.actors.router.table import RouteTable
 from bridge.store.leases import FENCE_SECONDS, Presence
 from bridge.store.registry import Roster
 

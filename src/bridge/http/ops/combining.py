@@ -14,6 +14,7 @@ from bridge.actors.incidents import ENDPOINTS_OF_A_KIND, Incident
 from bridge.http.ops.actor_report import Query, Report
 from bridge.http.ops.verdict import with_verdict
 from bridge.http.ops.vitals import Vitals
+from bridge.store.admin import STATES_WORST_FIRST
 
 _from_parent = itemgetter(0)
 
@@ -36,7 +37,6 @@ _RULES: dict[str, Callable[[list[float]], float]] = {
     "bridge_workers": _from_parent,
     "bridge_workers_answering": _from_parent,
 }
-_STATES_WORST_FIRST = "stopping", "draining", "unsubscribed", "serving"
 
 
 def combine_metrics(processes: Iterable[list[Metric]]) -> list[Metric]:
@@ -85,7 +85,7 @@ def combine_reports(
     for by_reason in values("throttled_connections"):
         throttled.update(by_reason)
     combined = Report(
-        state=min(states, key=_STATES_WORST_FIRST.index, default="unsubscribed"),
+        state=min(states, key=STATES_WORST_FIRST.index, default="unsubscribed"),
         connections=sum(values("connections")),
         matched=sum(values("matched")),
         actors=heapq.nlargest(query.limit, rows, key=query.rank),

@@ -52,7 +52,7 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             helpers = [tasks.create_task(self._listen(tasks)), tasks.create_task(self._report())]
             try:
-                await self._serve(tasks)
+                await self._serve()
             except (BadSetting, StoreUnavailable) as error:
                 self._channel.send(Failed(error))
             finally:
@@ -62,7 +62,7 @@ class Worker:
                 for task in helpers:
                     task.cancel()
 
-    async def _serve(self, tasks: asyncio.TaskGroup) -> None:
+    async def _serve(self) -> None:
         settings = self._assignment.settings
         identity = self._assignment.identity._replace(worker=self._assignment.number)
         self._server = Server(settings, socket.socket(fileno=self._assignment.main_port))
