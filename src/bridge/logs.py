@@ -105,7 +105,7 @@ class Writer:
         else:
             metrics.logs_dropped.value += 1
 
-    debug = info = warning = error = put
+    debug = info = warning = error = put  # structlog calls the method of the record's level.
 
     def close(self) -> None:
         self._lines.put(None)

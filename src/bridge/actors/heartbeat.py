@@ -1,4 +1,4 @@
-"""What happens once in each heartbeat interval: a ping, and a look at each of three stores.
+"""The work of each heartbeat interval: pings, lease renewals, and checks of logins and revisions.
 
 Users are spread over slots of about a second, so that the work is even and can be batched. The
 four duties run as separate tasks, so that one store's trouble does not delay the others. They keep
@@ -61,6 +61,7 @@ class Heartbeat:
         # Setting and cancelling a timer for each connection would cost more than the pings.
         loop = asyncio.get_running_loop()
         loop.call_later(self._settings.heartbeat_timeout, _check_pongs, attached)
+        # The round's number plus the slot's, so that the slots do not all write in the same round.
         if sum(divmod(self._tick(), self.slots)) % BEATS_PER_LAST_SEEN == 0:
             now = self._stores.registry.now()
             for each in attached:

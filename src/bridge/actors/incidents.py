@@ -24,7 +24,7 @@ _NORMAL_CLOSES = (
     *(CloseCode.REPLACED, CloseCode.REVOKED, CloseCode.SESSION_ENDED),
 )
 
-# A device that sleeps, loses its network or leaves with a code of its own is a matter of its link.
+# The cause "link" is nobody's fault: a device slept, lost its network, or closed with its own code.
 Cause = Literal["bridge", "client", "link"]
 _CAUSES: dict[str, Cause] = {
     close_reasons.LOST[1]: "link",

@@ -1,8 +1,8 @@
 """Every message that crosses between actors, in the order of a connection's life.
 
-There is a connection actor for each socket, a directory for each active user, and one router and
-one pub/sub actor for the instance. An actor keeps its state to itself, and knows the others only
-by their addresses. Whoever sends a message gives up what is in it.
+There is a connection actor for each socket, a directory for each active user, and a router and a
+pub/sub actor for each partition. An actor keeps its state to itself, and knows the others only by
+their addresses. A sender must not change a message after sending it.
 
     a local message:  connection -> router -> connection
     a remote message: connection -> router -> pub/sub -> Redis -> pub/sub -> router -> connection
@@ -97,7 +97,8 @@ class NewSnapshot(Struct, gc=False):
 class Parcel(Struct, array_like=True, tag=0, gc=False):
     """Stamped frames from one connection to one target, in order. It passes through all actors."""
 
-    # Redis's slow log keeps the first 128 bytes of a publish, so these come before the frames.
+    # Redis's slow log keeps the first 128 bytes of a publish. The frames come after these fields,
+    # so that no payload gets into it.
     user: str
     source: str
     source_generation: int
@@ -164,15 +165,17 @@ class ResumeReading(Struct, gc=False):
 
 
 class Overdue(Struct):
-    """Pub/sub to router: nothing is known of these parcels, and the grace has passed."""
+    """Pub/sub to router: no report will say in time whether these parcels arrived."""
 
     parcels: list[Parcel]
 
 
-# 3. Staying alive. The heartbeat is a supervised task, which learns all it needs from the router.
+# 3. The heartbeat. Its supervised tasks learn all that they need from the router.
 
 
 class ConnectedUser(Struct, gc=False):
+    """What the router tells the heartbeat and the recovery about one user."""
+
     user: str
     revision: int
     attached: list[Attach]
@@ -201,7 +204,7 @@ class LeaseExpiring(Struct, gc=False):
 
 
 class RegistryChanged(Struct, gc=False):
-    """Heartbeat to directory: the registry has reached a revision that nobody announced."""
+    """Heartbeat or router to directory: the registry has a revision that nobody announced."""
 
     revision: int
 
@@ -228,7 +231,10 @@ class Subscribed(Struct, gc=False):
 
 
 class ListSuspended(Ask[tuple[int, list[ConnectedUser]]]):
-    """Recovery to router: wait for some users to recover, and a count of the interruptions."""
+    """Recovery to router: which users are due for recovery? It is answered once there are some.
+
+    The answer begins with the number of interruptions so far, which `Verified` must repeat.
+    """
 
     needs_roster: bool
 

@@ -27,9 +27,10 @@ _LASTING_DEBT = 0.25
 # under this part of the rate.
 _NEGLIGIBLE = 0.1
 _SHARE_INTERVAL = 0.1
-# Time spent unread earns at most this much: enough for a full TCP connection of small messages.
+# A sender that we kept waiting gets that time added to its burst, up to this much. It is enough
+# for TCP buffers that are full of small messages.
 _LONGEST_DELAY = 180.0
-# What it earned lasts this long after the last delay, which is enough to read the backlog.
+# The addition lasts this long after the last delay, which is enough to read the backlog.
 _CATCH_UP_SECONDS = 10.0
 # An event loop that is later than this has kept every socket waiting.
 _STALL_SECONDS = 0.2
@@ -252,6 +253,7 @@ class Allowance:
         """Pay for this much, and for some more in advance if the buckets have room."""
         more_messages = messages and messages + self._messages_in_advance
         more_bytes = size and size + self._bytes_in_advance
+        # `_pay` returns 0 once it has paid, so the second call is made only if the first fails.
         return self._pay(more_messages, more_bytes, False) and self._pay(messages, size, is_single)
 
     def _pay(self, messages: int, size: int, is_single: bool) -> float:

@@ -1,4 +1,4 @@
-"""The actor runtime: bounded mailboxes, and one loop callback that runs whichever have mail.
+"""The actor runtime: bounded mailboxes, and one loop callback that runs the waiting actors.
 
 An actor is not a task. An idle one costs no wake-up, and a busy one handles all that has gathered
 in one turn. A turn that needs I/O returns an awaitable, and the mailbox waits until that ends.
@@ -92,7 +92,7 @@ class Scheduler:
     ) -> None:
         """`on_stopped` is told of each actor that stops, and whether it crashed.
 
-        `on_idle` is told when no actor has mail, and may ask for a pause of so many seconds.
+        `on_idle` is told when all mailboxes are empty, and may ask for a pause of so many seconds.
         """
         self.on_stopped, self._on_idle = on_stopped, on_idle
         self.loop = asyncio.get_running_loop()
@@ -113,6 +113,7 @@ class Scheduler:
         return self._now
 
     def _sweep(self) -> None:
+        """Give each waiting actor its turn, until none is left or the time is up."""
         ready = self._ready
         now = self._now = monotonic()
         deadline = now + SWEEP_SECONDS + SWEEP_SECONDS_PER_ACTOR * len(ready)
@@ -137,7 +138,7 @@ class Scheduler:
             if size > actor.high_water:
                 actor.high_water = size
             if work is not None:
-                actor._hold(work, batch, since, started)
+                actor._start_job(work, batch, since, started)
             elif kind.turns_to_sample > 1:
                 kind.turns_to_sample -= 1
             else:
@@ -179,10 +180,11 @@ class Actor(Generic[M]):
         self.processed = self.refused = self.high_water = 0
         self._scheduler = scheduler
         self._mailbox: list[M] = []
-        self._since = 0.0
+        self._since = 0.0  # When the oldest message in the mailbox arrived.
+        # While a turn waits for I/O: that work, and the turn's batch with its time of arrival.
         self._job: asyncio.Future[None] | None = None
         self._held: tuple[list[M], float] | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None  # From `start_task`.
         self.kind.live.add(self)
 
     def receive(self, batch: list[M]) -> Awaitable[None] | None:
@@ -216,7 +218,7 @@ class Actor(Generic[M]):
         return self._scheduler.loop.call_later(seconds, self.tell, message)
 
     def tell_after_others(self, message: M) -> None:
-        """Deliver a message once every actor that has mail now has had its turn."""
+        """Deliver a message once every actor that is now waiting has had its turn."""
         self._scheduler.wake((self, message))
 
     async def ask(self, question: Ask[R], timeout: float) -> R:
@@ -229,7 +231,7 @@ class Actor(Generic[M]):
             deadline.cancel()
 
     def put_back(self, messages: list[M]) -> None:
-        """Leave part of this batch for the next turn, ahead of newer mail."""
+        """Leave part of this batch for the next turn, ahead of newer messages."""
         if not self.is_stopped:
             if not self._mailbox:
                 self._scheduler.wake(self)
@@ -251,12 +253,12 @@ class Actor(Generic[M]):
         self.refused += count
         self.kind.refused.value += count
 
-    def stop(self, in_hand: list[M] | None = None, has_crashed: bool = False) -> None:
+    def stop(self, current_batch: list[M] | None = None, has_crashed: bool = False) -> None:
         if self.is_stopped:
             return
         self.is_stopped = True
         self.kind.live.discard(self)
-        unhandled = [*(in_hand or ()), *self._unfinished()]
+        unhandled = [*(current_batch or ()), *self._unfinished()]
         self._mailbox, self._held = [], None
         for running in filter(None, (self._job, self._task)):
             running.cancel()
@@ -269,11 +271,11 @@ class Actor(Generic[M]):
             log_crash("actor.cleanup_failed", error, kind=self.KIND, user=self.user)
         self._scheduler.on_stopped(self, has_crashed)
 
-    def crash(self, error: BaseException, in_hand: list[M] | None = None) -> None:
+    def crash(self, error: BaseException, current_batch: list[M] | None = None) -> None:
         if not self.is_stopped:
             self.kind.crashes.value += 1
             log_crash("actor.crashed", error, kind=self.KIND, user=self.user, machine=self.machine)
-            self.stop(in_hand, has_crashed=True)
+            self.stop(current_batch, has_crashed=True)
 
     def backlog(self) -> Backlog | None:
         """What waits, with any batch that is held for I/O. Messages with a `size` have bytes."""
@@ -288,12 +290,16 @@ class Actor(Generic[M]):
     def _unfinished(self) -> list[M]:
         return self._held[0] + self._mailbox if self._held else self._mailbox
 
-    def _hold(self, work: Awaitable[None], batch: list[M], since: float, started: float) -> None:
+    def _start_job(
+        self, work: Awaitable[None], batch: list[M], since: float, started: float
+    ) -> None:
         self._held = batch, since
         self._job = asyncio.ensure_future(work)
-        self._job.add_done_callback(partial(self._release, len(batch), since, started))
+        self._job.add_done_callback(partial(self._on_job_done, len(batch), since, started))
 
-    def _release(self, size: int, since: float, started: float, job: asyncio.Future[None]) -> None:
+    def _on_job_done(
+        self, size: int, since: float, started: float, job: asyncio.Future[None]
+    ) -> None:
         self._job = None
         self.kind.time_turn(size, max(0.0, started - since), monotonic() - started)
         if job.cancelled():

@@ -1,1 +1,1 @@
-"""One process: its ports, TLS, signals and start-up checks."""
+"""One process: its ports, TLS, signals and workers. Also the work of `bridge check` and `admin`."""

@@ -15,7 +15,7 @@ from bridge.settings import Settings
 from bridge.store.admin import (
     ENTRY_SECONDS,
     MOST_TRACES,
-    REPORT_SECONDS,
+    REFRESH_SECONDS,
     STATES_WORST_FIRST,
     Command,
     Record,
@@ -146,7 +146,7 @@ class Admin:
             while True:
                 renewed_at = monotonic()
                 await store.put_command(trace, Command(trace=user))
-                await asyncio.sleep(REPORT_SECONDS)
+                await asyncio.sleep(REFRESH_SECONDS)
                 # The instances have stopped tracing by now, so going on would hide a gap.
                 if monotonic() - renewed_at > ENTRY_SECONDS:
                     raise CannotDo(_LAPSED)

@@ -1,4 +1,4 @@
-"""Telling the fleet about this process each second, and obeying `bridge admin`."""
+"""Storing this process's status each second, and carrying out the commands of `bridge admin`."""
 
 import asyncio
 import secrets
@@ -12,7 +12,7 @@ from bridge import __version__
 from bridge.actors.supervisor import Supervisor
 from bridge.protocol.rules import unix_ms
 from bridge.server.ports import url_of
-from bridge.store.admin import REPORT_SECONDS, AdminStore, ProcessStatus
+from bridge.store.admin import REFRESH_SECONDS, AdminStore, ProcessStatus
 from bridge.store.errors import StoreUnavailable
 
 
@@ -64,4 +64,4 @@ async def keep_reporting(
                 drain()
             if (traces, supervisor.state) != (status.traces, status.state):
                 continue  # `bridge admin` is waiting to hear of it.
-        await asyncio.sleep(REPORT_SECONDS)
+        await asyncio.sleep(REFRESH_SECONDS)

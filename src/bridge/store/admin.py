@@ -5,7 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-REPORT_SECONDS = 1.0
+# A status or a trace's command is written again this often.
+REFRESH_SECONDS = 1.0
 # A status or a command lasts this long unless it is written again.
 ENTRY_SECONDS = 5.0
 HISTORY_RECORDS = 10

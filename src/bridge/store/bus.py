@@ -13,7 +13,7 @@ OnPublished = Callable[[list[object] | StoreUnavailable], None]
 
 
 class Subscription(Protocol):
-    """It never skips a message and goes on. After a loss it fails, or stays silent for good."""
+    """It delivers nothing after a lost message: it then fails, or stays silent for good."""
 
     # Whether leases may have been lost or set back since this instance's last subscription.
     may_have_lost_data: bool
@@ -35,5 +35,7 @@ class Bus(Protocol):
         """Send each instance its batch, at most once, in the order of the calls.
 
         `on_published` gets the number of listeners for each instance. Any other result, or
-        `StoreUnavailable`, means that the batch may or may not arrive. A batch must not begin `{`.
+        `StoreUnavailable`, means that the batch may or may not arrive.
+
+        A batch must not begin with `{`, which marks a `Presence` on the same channel.
         """

@@ -21,7 +21,7 @@ class Endpoint(Struct, frozen=True, gc=False):
     status: Literal["active", "revoked"]
     created_at: int
     updated_at: int
-    revoked_at: int
+    revoked_at: int  # The revision of the latest revocation, or 0. A restore leaves it.
     last_seen_at: int
     generation: int = 0  # Of the latest hello.
 

@@ -83,7 +83,7 @@ class Ended(Struct, gc=False):
     is_lost: bool = False
 
 
-class Released(Struct, gc=False):
+class MemoryAvailable(Struct, gc=False):
     """There is memory for the socket's message again. This only causes a turn, which resumes."""
 
 
@@ -93,7 +93,7 @@ class Writable(Struct, gc=False):
 
 # These keep their order, so that a close comes after all the frames that were read before it.
 Input = Received | EmptyFrames | Ended | messages.CloseGracefully
-Message = Input | Writable | Released | ToConnection
+Message = Input | Writable | MemoryAvailable | ToConnection
 
 
 class ConnectionActor(Actor[Message]):
@@ -126,10 +126,11 @@ class ConnectionActor(Actor[Message]):
         self._abandoned: asyncio.Event | None = None  # Only while joining.
         self._unhandled = 0  # Bytes of input in the mailbox.
         self._holds = ReadHolds()
-        self._usage = 0.0  # For the valve.
+        self._usage = 0.0  # What the valve has charged this socket during overload.
         self._early: list[Message] | None = None  # Frames that came before the welcome.
         self._queue: SendQueue | None = None  # While joining, or while the socket is full.
-        # For the drain. It is copied from the mailbox's time, which spares reading the clock.
+        # The drain orders connections by this. Updates copy the mailbox's time of arrival, which
+        # spares reading the clock.
         self.last_message_at = monotonic()
         self._closes_after_welcome = False
         self._flushed_bytes = 0  # Moved from the queue to the socket by a graceful close.
@@ -157,7 +158,7 @@ class ConnectionActor(Actor[Message]):
     def on_read_memory(self, is_exhausted: bool) -> None:
         self._hold_reading("memory", is_exhausted)
         if not is_exhausted:
-            self.tell(Released())
+            self.tell(MemoryAvailable())
 
     def on_binary(self, message: bytes) -> None:
         self.tell(Ended(CloseCode.BINARY_FRAME))
@@ -388,8 +389,8 @@ class ConnectionActor(Actor[Message]):
         return frames
 
     def backlog(self) -> Backlog | None:
-        mail = super().backlog()
-        return self._queue.backlog().plus(mail) if self._queue else mail
+        mailbox = super().backlog()
+        return self._queue.backlog().plus(mailbox) if self._queue else mailbox
 
     # Closing.
 
@@ -412,7 +413,7 @@ class ConnectionActor(Actor[Message]):
         """Write it all. A sender on another instance can no longer be told of a queued message."""
         while self._queue and self._socket.is_open:
             self._socket.send(frames := self._take_from(self._queue))
-            # The socket's buffer now holds these bytes, so they count until the link ends.
+            # The socket's buffer now holds these bytes, so they count until the socket is gone.
             size = sum(map(len, frames))
             self._flushed_bytes += size
             self._services.queue_budget.free -= size

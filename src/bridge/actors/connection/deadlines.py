@@ -8,7 +8,7 @@ from bridge.actors.connection.states import Deadline
 from bridge.actors.messages import CheckDeadline, Connection
 from bridge.settings import Settings
 
-# A check that runs this late met a busy event loop, so the awaited frame may still lie unread.
+# A check that is this late means a busy event loop, which may not have read the awaited frame yet.
 _LATE_SECONDS = 0.1
 
 
@@ -26,7 +26,7 @@ class DeadlineTimer:
         self._progress = self._checks = self._extensions = 0
 
     def start(self, deadline: Deadline | None, *, sets_timer: bool = True) -> None:
-        """Replace the deadline. Without a timer of its own, it relies on another's check."""
+        """Replace the deadline. Without `sets_timer`, someone else must send `CheckDeadline`."""
         self._deadline, self._checks = deadline, 0
         self._cancel_timer()
         if deadline:

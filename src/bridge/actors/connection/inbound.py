@@ -48,7 +48,7 @@ class Inbound:
         return errors
 
     def refuse(self, frames: list[bytes], problem: Problem) -> list[ErrorFrame]:
-        """An error without an id would read as the reason for the close, so it is left out."""
+        """The errors for these frames. One without an id is left out: it would explain a close."""
         errors = (self._refusal(frame, problem) for frame in frames)
         return [error for error in errors if error.reply_to]
 

@@ -1,4 +1,4 @@
-"""The reasons for which the instance is not reading one socket. They are `THROTTLE_REASONS`."""
+"""Why the instance is not reading one socket: any of `metrics.THROTTLE_REASONS`."""
 
 from time import monotonic
 

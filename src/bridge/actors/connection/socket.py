@@ -27,7 +27,7 @@ class SocketListener(Protocol):
         """The peer broke a rule or, with None, sent its close. The listener must close."""
 
     def on_lost(self) -> None:
-        """The link is gone. Always the last call."""
+        """The TCP connection is gone. Always the last call."""
 
 
 class Socket(Protocol):
@@ -60,4 +60,4 @@ class Socket(Protocol):
     def resume_reading(self) -> None: ...
 
     def close(self, code: CloseCode) -> None:
-        """Start or finish the closing handshake. The link ends even if the peer never answers."""
+        """Start or finish the closing handshake. The socket closes even if no answer comes."""

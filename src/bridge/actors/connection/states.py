@@ -26,7 +26,7 @@ class Event(Enum):
     WELCOME = auto()
     PEER_CLOSE = auto()
     GRACEFUL_CLOSE = auto()  # The instance is draining or stopping.
-    CLOSE = auto()  # We close, or the link is lost.
+    CLOSE = auto()  # We close, or the TCP connection is lost.
 
 
 AWAITING_HELLO, JOINING, OPEN, CLOSING, SETTLING, CLOSED = State

@@ -31,7 +31,7 @@ class Valve:
     def __init__(self) -> None:
         self.read_bytes = READ_BYTES
         self.load = 0  # Connections add each read's cost, and call `charge` only when needed.
-        self.senders: set[int] = set()  # The `id` of each that has lately read something.
+        self.senders: set[int] = set()  # For the coalescer: the `id` of each recent sender.
         self.waiting: list[tuple[float, int, int, Connection]] = []  # A heap, by usage.
         self._clock = self._most_usage = float(QUIET_ALLOWANCE)
         self._order = itertools.count()

@@ -33,6 +33,8 @@ class RegistryFull(Exception):
 
 
 class Moment(NamedTuple):
+    """The revision that a change will write, and its time in Unix ms."""
+
     revision: int
     time: int
 

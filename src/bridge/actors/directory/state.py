@@ -51,10 +51,10 @@ class UserState:
         self.user, self.services = user, services
         self.members: dict[Connection, Member] = {}
         self.roster, self.presence = NO_ROSTER, NO_PRESENCE
-        self.known_revision = 0  # One that exists, and that the roster may not have reached.
+        self.known_revision = 0  # The newest that we have heard of. The roster may be older.
         self.has_changed = False  # Since the last snapshot.
         self.snapshot_hash = 0
-        self.fences = 0  # How many the pub/sub actor is waiting out for us.
+        self.fences = 0  # How many we have asked for that have not ended yet.
 
     @property
     def is_behind(self) -> bool:

@@ -30,10 +30,11 @@ from bridge.store.bus import LONGEST_ABSENCE, Bus
 from bridge.store.errors import StoreUnavailable
 from bridge.store.leases import Presence
 
-# One round of publishing is in flight at a time, so a probe never waits behind more than this.
+# A round is one write of publishes to Redis. The next waits for its answer, so a probe never waits
+# behind much more than this.
 ROUND_BYTES = 512 * KIB
-# A second round may follow one that is smaller than this. Otherwise an instance that pauses between
-# polls could stay one round behind for good, and each message would wait an extra pause.
+# A second round need not wait for one that is smaller than this. Otherwise an instance that pauses
+# between polls could stay one round behind for good, and each message would wait an extra pause.
 SMALL_ROUND_BYTES = 32 * KIB
 # Reports wait this long, so that one covers many batches.
 REPORT_SECONDS = 0.05

@@ -1,8 +1,8 @@
 """The receiving ends of links from other instances, and the credit that they share.
 
 Credit bounds what can pile up in Redis for this instance, which Redis would otherwise answer by
-dropping the subscription. A link has a standing allowance that follows its recent traffic, and can
-ask for more. Each kind adds up to about one budget over all links.
+dropping the subscription. A link has standing credit that follows its recent traffic, and can ask
+for a grant of more. Each kind adds up to about one budget over all links.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ TIMELY_PROBE_SECONDS = 0.2
 GRANT_SECONDS = 0.4
 # By now a sender that has been quiet has discarded its credit.
 INACTIVE_SECONDS = 5.0
-# This is far longer than a sender keeps its own end.
+# A quiet link is forgotten after this, which is far longer than its sender remembers it.
 FORGET_SECONDS = 3600.0
 
 

@@ -241,6 +241,7 @@ class OutboundLink:
             self._credit = 0
 
     def _give_up(self, parcels: list[Parcel]) -> None:
+        """For published parcels that may or may not have arrived."""
         for parcel in parcels:
             self._outcomes.record(parcel, "unknown")
             parcel.frames = [frame[:ID_BYTES] for frame in parcel.frames]  # For a late report.

@@ -70,7 +70,10 @@ class RouteTable:
                     suspension.outdated[generation] = now + FENCE_SECONDS
 
     def undo_rollback(self, presence: Presence) -> tuple[Presence, dict[str, Lease]]:
-        """Older data may show a released lease as live. Returns the truth, and those leases."""
+        """Redis may return with older data, in which a released lease is live again.
+
+        Returns the presence with such leases ended, and those leases.
+        """
         known = self.presence.leases
         revived = {
             machine: lease

@@ -1,6 +1,6 @@
 """The facts behind the verdict that no single reading gives: recent trends, and the stores' health.
 
-The stores are probed only while somebody asks for reports, and at most once a second.
+The stores are checked only while somebody asks for reports, and at most once a second.
 """
 
 import asyncio
@@ -17,9 +17,10 @@ from bridge.actors.incidents import RECENT_SECONDS
 from bridge.actors.supervisor import Supervisor
 from bridge.store.errors import StoreUnavailable, recent_failures
 
-PROBE_INTERVAL = 1.0
-# A report waits this long for a probe, well within the 2 s that a worker has for its answer.
-PROBE_PATIENCE = 1.0
+CHECK_INTERVAL = 1.0
+# A report waits this long for a check, well within the 2 s that a worker has for its answer.
+CHECK_WAIT_SECONDS = 1.0
+# For this long, the last check's result may be used without waiting for the next.
 FRESH_SECONDS = 3.0
 # Several ids reach several masters of a cluster.
 _NOBODY = [str(UUID(int=number)) for number in range(8)]
@@ -44,7 +45,7 @@ class Vitals(Struct):
 class _Sample(Struct):
     crashes: int
     failed_messages: int
-    lag: float
+    lag: float  # The sum over all of these timers.
     timers: int
     is_overloaded: bool
 
@@ -61,7 +62,7 @@ def _sample() -> _Sample:
     )
 
 
-class _Probe:
+class _StoreCheck:
     def __init__(self, store: str, call: Callable[[], Awaitable[object]]) -> None:
         self._store, self._call = store, call
         self._wanted, self._ended = asyncio.Event(), asyncio.Event()
@@ -83,19 +84,21 @@ class _Probe:
     async def failure(self) -> str:
         """Why the store cannot be used, or an empty text."""
         now = monotonic()
-        if not self._wanted.is_set() and now - self._asked_at >= PROBE_INTERVAL:
+        if not self._wanted.is_set() and now - self._asked_at >= CHECK_INTERVAL:
             self._asked_at = now
             self._ended.clear()
             self._wanted.set()
         is_fresh = now - self._ended_at < FRESH_SECONDS
-        if is_fresh and (self._failure or now - self._asked_at < PROBE_PATIENCE):
+        if is_fresh and (self._failure or now - self._asked_at < CHECK_WAIT_SECONDS):
             return self._failure
         if not self._ended.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), self._asked_at + PROBE_PATIENCE - now)
+                await asyncio.wait_for(
+                    self._ended.wait(), self._asked_at + CHECK_WAIT_SECONDS - now
+                )
         if self._ended.is_set():
             return self._failure
-        return f"{self._store}: no answer within {PROBE_PATIENCE:g} s"
+        return f"{self._store}: no answer within {CHECK_WAIT_SECONDS:g} s"
 
 
 class Monitor:
@@ -103,13 +106,13 @@ class Monitor:
         self._supervisor, self._stores = supervisor, supervisor.stores
         self._samples = deque([_sample()], RECENT_SECONDS)
         registry = "PostgreSQL" if supervisor.settings.database_url else "SQLite"
-        self._probes = (
-            _Probe(registry, lambda: self._stores.registry.revisions(_NOBODY[:1])),
-            _Probe("the session store", self._read_sessions),
+        self._checks = (
+            _StoreCheck(registry, lambda: self._stores.registry.revisions(_NOBODY[:1])),
+            _StoreCheck("the session store", self._read_sessions),
         )
         supervisor.supervise("health_checks", self._keep_sampling)
-        for probe in self._probes:
-            supervisor.supervise("health_checks", probe.run)
+        for check in self._checks:
+            supervisor.supervise("health_checks", check.run)
 
     async def _keep_sampling(self) -> None:
         while True:
@@ -121,7 +124,7 @@ class Monitor:
             raise StoreUnavailable("the session store: some reads fail")
 
     async def read(self) -> Vitals:
-        registry, sessions = await asyncio.gather(*(probe.failure() for probe in self._probes))
+        registry, sessions = await asyncio.gather(*(check.failure() for check in self._checks))
         supervisor, first, last = self._supervisor, self._samples[0], _sample()
         return Vitals(
             connections_limit=supervisor.settings.max_connections,

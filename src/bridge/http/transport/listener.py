@@ -209,7 +209,7 @@ class HttpConnection(HttpToolsProtocol):
             headers["Connection"] = "close"
             is_head = self._is_in_request and self.parser.get_method() == b"HEAD"
             self.transport.write(_response(status, headers, b"" if is_head else body))
-        # Closing at once with unread input would reset the link, and could destroy the answer.
+        # Closing at once with unread input would reset the socket, and could destroy the answer.
         self.loop.call_later(1, self.transport.abort)
         self._abandon_requests()
         if self.transport.can_write_eof():

@@ -21,7 +21,7 @@ SPARE_PARSERS = 32
 # the newest waiter this often.
 RESERVE_SHARE = 8
 RESERVE_SECONDS = 0.1
-# When its message is complete, it passes to the next newest, if that came within this time.
+# Once that message is complete, its place goes to the newest waiter, if that came within this time.
 RECENT_SECONDS = 1.0
 
 

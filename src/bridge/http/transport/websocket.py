@@ -32,15 +32,8 @@ _discarded = memoryview(bytearray(LARGE_READ))
 
 class WebSocket(FlowControl):
     __slots__ = (
-        *(
-            "_listener",
-            "_received",
-            "_parsers",
-            "_valve",
-            "_parser",
-            "_fragments",
-            "_discards_input",
-        ),
+        *("_listener", "_received", "_parsers", "_valve"),
+        *("_parser", "_fragments", "_discards_input"),
         *("_is_writable", "_written", "_last_ping_at", "_confirmed", "_awaited_ping_at"),
         *("awaits_pong", "_owed_pong", "_has_closed", "_peer_close", "_close_timer"),
     )
@@ -270,7 +263,7 @@ class WebSocket(FlowControl):
     # Closing.
 
     def abort(self) -> None:
-        """End the link at once, with no close frame."""
+        """End the TCP connection at once, with no close frame."""
         self._transport.abort()
 
     def close(self, code: CloseCode) -> None:
@@ -283,7 +276,7 @@ class WebSocket(FlowControl):
         self._has_closed = True
         if self._parser in self._parsers.waiting:
             self._discard_input()
-        # Closing with unread input would reset the link, and the peer could lose the code.
+        # Closing with unread input would reset the socket, and the peer could lose the code.
         self.resume_reading()
         self._abort_if_stalled(None, CLOSE_EXTENSIONS)
         if self._discards_input:

@@ -45,17 +45,17 @@ class Pool:
 
     async def run(self) -> None:
         """Runs until cancelled. Raises the cause if a worker ends before any has started."""
-        keepers = [asyncio.create_task(self._keep(n)) for n in range(1, self.size + 1)]
+        tasks = [asyncio.create_task(self._keep_running(n)) for n in range(1, self.size + 1)]
         try:
-            ended, _ = await asyncio.wait(keepers, return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
         finally:
             self._stopping.set()
             self.send_signal(signal.SIGTERM)
-            await asyncio.wait(keepers, timeout=STOP_SECONDS)
+            await asyncio.wait(tasks, timeout=STOP_SECONDS)
             self.send_signal(signal.SIGKILL)
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*keepers, return_exceptions=True), 0.3)
+                await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 0.3)
 
     def send_signal(self, number: int) -> None:
         for child in self._children.values():
@@ -65,7 +65,7 @@ class Pool:
         self._is_draining = True
         self.send_signal(signal.SIGUSR1)
 
-    async def _keep(self, number: int) -> None:
+    async def _keep_running(self, number: int) -> None:
         history = CrashHistory()
         while not self._stopping.is_set():
             cause = await self._run_once(number)

@@ -1,1 +1,1 @@
-"""The stores of `bridge dev`: one SQLite file, and memory."""
+"""The stores of `bridge dev` and `bridge.testing`: one SQLite file, and memory."""

@@ -31,10 +31,10 @@ POOL_SIZE = 5
 _LOCK_TIMEOUT_MS = round(TIMEOUT * 900)
 _MIGRATION_TIMEOUT = 300.0
 _MIGRATION_LOCK = int.from_bytes(b"bridge")
-_latency = metrics.store_latency.of("postgres")
 # Shutdown waits for this, and must end within 10 s.
 _CLOSE_SECONDS = 2.0
 
+_latency = metrics.store_latency.of("postgres")
 _errors = metrics.store_errors.of("postgres")
 
 

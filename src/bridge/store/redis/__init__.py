@@ -1,1 +1,1 @@
-"""Leases, the bus, usage and login sessions, in Redis."""
+"""Leases, the bus, usage, login sessions and the data of `bridge admin`, in Redis."""

@@ -26,14 +26,14 @@ async def subscribe(
             if isinstance(reply := await connection.call(keys.subscribe_command, channel), Refusal):
                 raise reply
     except DRIVER_ERRORS as error:
-        raise server.explain(error) from None
+        raise server.record_failure(error) from None
 
 
 async def next_message(server: RedisServer, connection: RedisConnection) -> bytes:
     try:
         return _published_data(server, await connection.next_reply())
     except DRIVER_ERRORS as error:
-        raise server.explain(error) from None
+        raise server.record_failure(error) from None
 
 
 def _published_data(server: RedisServer, reply: Any) -> bytes:
@@ -62,7 +62,7 @@ class RedisSubscription:
         try:
             await self._connection.listen(on_reply)
         except DRIVER_ERRORS as error:
-            raise server.explain(error) from None
+            raise server.record_failure(error) from None
 
     async def verify(self) -> None:
         server = self._client.server
@@ -105,7 +105,7 @@ class RedisBus:
         except BaseException as error:
             await connection.close()
             if isinstance(error, DRIVER_ERRORS):
-                raise self._client.server.explain(error) from None
+                raise self._client.server.record_failure(error) from None
             raise
         return RedisSubscription(self._client, connection, self._continuity)
 
@@ -116,7 +116,7 @@ class RedisBus:
 
 
 def _read_notice(data: bytes) -> Presence | bytes:
-    """What is no notice from the lease script goes on as it is, and is counted as unreadable."""
+    """Data that is not from the lease script is passed on, and later counted as unreadable."""
     try:
         return decode_presence(data)
     except (ValueError, RecursionError):

@@ -129,16 +129,16 @@ class RedisClient:
                 tasks.create_task(self._watch_deadline())
         except* Exception as failures:
             if self._connection is connection:
-                self._fail(self.server.explain(failures.exceptions[0]))
+                self._fail(self.server.record_failure(failures.exceptions[0]))
         finally:
             await connection.close()
 
     def _on_reply(self, connection: RedisConnection, reply: Any) -> None:
         if connection is not self._connection:
             return  # It was closed a moment ago, and the calls that wait now are the next one's.
-        # Reported here, because not every caller turns a refusal into an exception.
+        # Recorded here, because not every caller turns a refusal into an exception.
         if isinstance(reply, Refusal) and not isinstance(reply, NoScriptError):
-            self.server.explain(reply)
+            self.server.record_failure(reply)
         self.server.state.has_answered = True
         self._replies.append(reply)
         if len(self._replies) == self._waiting[0][1]:

@@ -1,8 +1,8 @@
 """Telling whether Redis still has everything that was written to it.
 
 The instance counts up a key of its own, the canary, with every probe. If the count falls back,
-Redis was flushed or restored. Another server process is outdated even with a true count, since it
-may lack what others wrote while this instance was cut off.
+Redis was flushed or restored. A different server process is in doubt even if its count is right,
+since it may lack what others wrote while this instance was cut off.
 """
 
 from math import inf

@@ -43,7 +43,7 @@ class Keys:
         return f"{self.prefix}:trace:{trace_id}"
 
     def canary(self, instance: str) -> str:
-        """A key that the instance keeps renewing. If it is missing, Redis has lost its data."""
+        """A key that the instance counts up. If the count falls back, Redis has lost data."""
         return f"{self.prefix}:canary:{instance}"
 
     def channel(self, instance: str) -> str:

@@ -1,4 +1,4 @@
--- Every change to one user's leases. The contract is in leases.py.
+-- Every change to one user's leases. The contract is in store/leases.py.
 -- KEYS: the user's document. ARGV: the command that publishes; the prefixes of channels and of
 -- canaries; the TTL, the fence and a canary's life, in ms; the user; the operation; its arguments.
 local key, publish, channels, canaries, user = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[7]

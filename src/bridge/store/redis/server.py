@@ -170,7 +170,7 @@ class RedisServer:
                 await connection.connect()  # type: ignore[no-untyped-call]
                 return RedisConnection(connection)
         except (StoreUnavailable, *DRIVER_ERRORS) as error:
-            raise self.explain(error) from None
+            raise self.record_failure(error) from None
 
     async def require_master(self, connection: RedisConnection) -> None:
         """A demoted master goes on answering for a while, so others must still name this one."""
@@ -185,14 +185,14 @@ class RedisServer:
         return failure if self.state.has_answered else _with_tls_advice(failure, self._uses_tls)
 
     def accepted(self, replies: list[Any]) -> list[Any]:
-        """The replies, unless one is a refusal."""
+        """Return the replies, or raise `StoreUnavailable` if one is a refusal."""
         for reply in replies:
             if isinstance(reply, exceptions.ResponseError):
                 raise self.describe(reply)
         return replies
 
-    def explain(self, error: BaseException) -> StoreUnavailable:
-        """Describe an error, and count and log it."""
+    def record_failure(self, error: BaseException) -> StoreUnavailable:
+        """Count and log an error. Returns the exception to raise for it."""
         failure = self.describe(error)
         self._errors.value += 1
         if self.state.logs_failures:

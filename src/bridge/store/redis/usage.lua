@@ -1,4 +1,4 @@
--- The contract is in usage.py. KEYS: a hash from bucket to the time when its debt is paid.
+-- The contract is in store/usage.py. KEYS: a hash from bucket to the time when its debt is paid.
 -- ARGV: age in seconds, then each bucket and its cost.
 local key, age = KEYS[1], tonumber(ARGV[1])
 local clock = redis.call('TIME')
