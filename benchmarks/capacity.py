@@ -110,7 +110,7 @@ async def restart():
         relay.deployment.a.process.terminate()
         await asyncio.gather(*(each.move_when_closed(relay.ports[1]) for each in crowd.members))
         seconds, closes = time.monotonic() - started, dict(crowd.closes)
-        await asyncio.sleep(10)  # A pong that was late would be punished by now.
+        await asyncio.sleep(10)  # A late pong would have closed its connection by now.
         yield "10,000 endpoints back on the other instance", f"{seconds:.1f} s (closes: {closes})"
         yield "Of 1,000 bystanders there, closed", str(bystanders.closes.total())
         await asyncio.gather(crowd.leave(), bystanders.leave())

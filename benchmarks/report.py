@@ -6,6 +6,7 @@ from benchmarks.side_by_side import UNITS
 from benchmarks.workloads import WORKLOADS
 
 COLOURS = {"bridge": "#0b6e4f", "Socket.IO": "#e0a030", "NATS": "#8896a6", "Bun": "#b0508a"}
+TITLES = {1: "One instance", 2: "Two instances"}
 
 
 def figure(value):
@@ -31,7 +32,6 @@ def markdown(headings, rows):
 def table(samples, instances):
     rows = {name: by_relay for (name, count), by_relay in samples.items() if count == instances}
     relays = list(dict.fromkeys(relay for by_relay in rows.values() for relay in by_relay))
-    title = "One instance" if instances == 1 else "Two instances"
     lines = []
     for name in sorted(rows, key=[*WORKLOADS, *UNITS].index):
         base = rows[name].get("bridge")
@@ -40,7 +40,7 @@ def table(samples, instances):
             for found in map(rows[name].get, relays)
         ]
         lines.append([UNITS.get(name, name), *cells])
-    return markdown([f"{title}: CPU µs a message", *relays], lines)
+    return markdown([f"{TITLES[instances]}: CPU µs a message", *relays], lines)
 
 
 def chart(samples):
@@ -48,8 +48,7 @@ def chart(samples):
     shapes = []
     for column, instances in enumerate((1, 2)):
         left = 110 + 390 * column
-        title = "One instance" if instances == 1 else "Two instances"
-        shapes.append(f'<text x="{left}" y="44" font-weight="bold">{title}</text>')
+        shapes.append(f'<text x="{left}" y="44" font-weight="bold">{TITLES[instances]}</text>')
         for row, name in enumerate(WORKLOADS):
             found = samples.get((name, instances), {})
             rates = {relay: 1e6 / median(found[relay]) for relay in COLOURS if relay in found}
@@ -73,7 +72,7 @@ def overload_chart(curves):
         left, bottom = 70 + 430 * (place % 2), 230 + 240 * (place // 2)
         points = [point for curve in by_relay.values() for point in curve]
         right, top = max(p.offered for p in points), max(p.delivered for p in points)
-        title = f"{name.capitalize()}, {'one instance' if instances == 1 else 'two instances'}"
+        title = f"{name.capitalize()}, {TITLES[instances].lower()}"
         shapes += [
             f'<text x="{left}" y="{bottom - height - 14}" font-weight="bold">{title}</text>',
             f'<path d="M{left} {bottom - height}v{height}h{width}" fill="none" stroke="#444"/>',

@@ -98,7 +98,7 @@ groups:
           summary: "The background task {{ $labels.task }} crashed on {{ $labels.instance }}"
           runbook: docs/runbook.md#bridgetaskcrashed
 
-      # One phone on a bad link is no incident, so connections do not count.
+      # One phone on a bad link needs no alert, so connections do not count.
       - alert: BridgeMailboxStuck
         expr: bridge_mailbox_oldest_age_seconds{kind!="connection"} > 1
         for: 2m

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _ops_urls(arguments: argparse.Namespace) -> dict[str, str]:
-    """Of every live instance, by its name."""
+    """Return the URL of each live instance's operations port, by the instance's name."""
     import asyncio
 
     from bridge.server.admin import Admin

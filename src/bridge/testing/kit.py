@@ -1,4 +1,4 @@
-"""`Bridge`: what a test holds. Its methods run on the test's thread, and the server on another."""
+"""`Bridge`, for use in tests. Its methods run on the test's thread, and the server on another."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field

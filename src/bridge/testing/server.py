@@ -1,7 +1,7 @@
 """The server behind `Bridge`, on a thread and an event loop of its own.
 
-So it needs no async test plugin, keeps serving while a test blocks, and leaves no task or timer on
-the test's loop.
+That way it needs no async test plugin, keeps serving while a test blocks, and leaves no task or
+timer on the test's loop.
 """
 
 import asyncio

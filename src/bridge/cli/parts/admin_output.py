@@ -24,7 +24,10 @@ async def instances(admin: Admin, arguments: argparse.Namespace) -> None:
 
 async def drain(admin: Admin, arguments: argparse.Namespace) -> None:
     view = await admin.drain(arguments.instance.strip().lower())
-    print_json(view) if arguments.json else _print_instances([view])
+    if arguments.json:
+        print_json(view)
+    else:
+        _print_instances([view])
 
 
 async def user(admin: Admin, arguments: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from bridge.protocol.frames import Snapshot
 
 async def listen(as_json: bool) -> None:
     async with own_agent("listen", wait=0) as agent:
-        # The library only logs a handler's exception, so this carries it out to end the command.
+        # The library only logs a handler's exception, so this passes it on to end the command.
         output_error: asyncio.Future[None] = asyncio.Future()
 
         @agent.on_event("*")

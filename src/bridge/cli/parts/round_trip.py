@@ -42,7 +42,7 @@ class Result(msgspec.Struct):
 
 
 def machine_id(device_name: str) -> str:
-    """It depends only on the name. A change here would give every monitor two more endpoints."""
+    """Derive the id from the name. Changing how would give every monitor two more endpoints."""
     digest = hashlib.sha256(f"bridge probe {device_name}".encode()).digest()
     return str(UUID(bytes=digest[:16], version=4))
 
