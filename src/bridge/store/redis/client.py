@@ -117,18 +117,26 @@ class RedisClient:
             self._connection.send(b"".join(unsent))
 
     async def _run_session(self) -> None:
+        # On Python 3.11, redis-py can swallow the cancellation from `close` while it connects. So
+        # this checks that it is still the session before it touches any call.
+        session = asyncio.current_task()
         try:
-            self._connection = connection = await self.server.connect()
+            connection = await self.server.connect()
         except StoreUnavailable as failure:
-            self._fail(failure)
+            if self._session is session:
+                self._fail(failure)
             return
+        if self._session is not session:
+            await connection.close()
+            return
+        self._connection = connection
         try:
             self._flush()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(connection.listen(partial(self._on_reply, connection)))
                 tasks.create_task(self._watch_deadline())
         except* Exception as failures:
-            if self._connection is connection:
+            if self._session is session:
                 self._fail(self.server.record_failure(failures.exceptions[0]))
         finally:
             await connection.close()

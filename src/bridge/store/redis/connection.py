@@ -6,7 +6,7 @@ instances, and reconnect without saying so. This is the only module that uses it
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import hiredis
 from redis import exceptions
@@ -27,6 +27,18 @@ class RedisConnection(asyncio.Protocol):
         self._on_reply: Callable[[Any], None] | None = None
         self._failure: Exception | None = None
         self._has_changed = asyncio.Event()
+
+    @classmethod
+    async def open(cls, connection: Connection) -> Self:
+        try:
+            await connection.connect()  # type: ignore[no-untyped-call]
+            # A server that turns us away says why and closes, perhaps before we take over.
+            if await connection.can_read():
+                await connection.read_response()
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        return cls(connection)
 
     def send(self, packed_commands: bytes) -> None:
         if not self._transport.is_closing():

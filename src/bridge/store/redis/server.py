@@ -166,9 +166,7 @@ class RedisServer:
                 if self._locate:
                     host, port = await self._locate()
                     options = options | {"host": host, "port": port}
-                connection = self._make(**options)
-                await connection.connect()  # type: ignore[no-untyped-call]
-                return RedisConnection(connection)
+                return await RedisConnection.open(self._make(**options))
         except (StoreUnavailable, *DRIVER_ERRORS) as error:
             raise self.record_failure(error) from None
 
