@@ -69,11 +69,29 @@ tests:
               summary: a cannot use Redis
               runbook: docs/runbook.md#bridgesubscriptiondown
 
+  - name: a master that stays down, but not a failover or a whole outage
+    interval: 1m
+    input_series:
+      - {series: 'bridge_partitions_down{instance="a"}', values: 0x5 4x25}
+      - {series: 'bridge_subscription_up{instance="a"}', values: 1x30}
+      - {series: 'bridge_partitions_down{instance="b"}', values: 0x19 4 0x10}
+      - {series: 'bridge_subscription_up{instance="b"}', values: 1x30}
+      - {series: 'bridge_partitions_down{instance="c"}', values: 12x30}
+      - {series: 'bridge_subscription_up{instance="c"}', values: 0x30}
+    alert_rule_test:
+      - alertname: BridgePartitionDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: a cannot use a master of the Redis Cluster
+              runbook: docs/runbook.md#bridgepartitiondown
+
   - name: three losses, but not one failover
     interval: 1m
     input_series:
       - {series: 'bridge_subscription_losses_total{instance="a"}', values: 0x10 1 1 2 2 3x15}
-      - {series: 'bridge_subscription_losses_total{instance="b"}', values: 0x10 1x20}
+      - {series: 'bridge_subscription_losses_total{instance="b"}', values: 0x10 4x20}
     alert_rule_test:
       - {alertname: BridgeSubscriptionFlapping, eval_time: 14m}
       - alertname: BridgeSubscriptionFlapping

@@ -35,8 +35,17 @@ groups:
           summary: "{{ $labels.instance }} cannot use Redis"
           runbook: docs/runbook.md#bridgesubscriptiondown
 
+      - alert: BridgePartitionDown
+        expr: bridge_partitions_down * bridge_subscription_up > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use a master of the Redis Cluster"
+          runbook: docs/runbook.md#bridgepartitiondown
+
+      # This counts minutes with losses, since one failover in a cluster loses several partitions.
       - alert: BridgeSubscriptionFlapping
-        expr: increase(bridge_subscription_losses_total[15m]) > 2.5
+        expr: sum_over_time((increase(bridge_subscription_losses_total[2m]) > bool 0)[15m:1m]) > 4
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps losing its subscription"
