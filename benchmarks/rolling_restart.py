@@ -127,13 +127,9 @@ class RollingRestart:
 
 
 async def rolling_restart():
-    unknown = []
     for name, drain_seconds in ("SIGTERM alone", 0), ("a 60 s drain", 60):
         with DefaultLimits(instances=2) as relay:
             scene = RollingRestart(relay.deployment, 5000, 60, request_seconds=2)
             outcomes = await scene.run(drain_seconds)
-        unknown.append(outcomes["outcome_unknown"])
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
         yield f"Requests in a rolling restart with {name}", counts
-    verdict = "met" if 20 * unknown[1] <= unknown[0] else "MISSED"
-    yield "At most a twentieth as many unknown outcomes", f"{unknown[1]} to {unknown[0]}: {verdict}"

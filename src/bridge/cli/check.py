@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # These come first, since a misspelt name may be why a required setting is missing.
     for name, advice in unknown_variables():
-        _print(("warning", f"Settings: {name!a} is not one", advice))
+        _print(("warning", f"Settings: {name!a} is not a known setting", advice))
     with one_line_errors():
         settings = read_settings(arguments)
         settings.require_production()
