@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.http.denied import BODY_CODES
 from bridge.http.rest import BODY_BYTES
-from bridge.http.transport.listener import PART_BYTES
+from bridge.http.transport.http_connection import PART_BYTES
 from bridge.protocol import rules
 
 Json = dict[str, Any]

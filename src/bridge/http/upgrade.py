@@ -8,7 +8,7 @@ from litestar import Request, WebSocket, get, websocket
 from bridge import metrics
 from bridge.actors.supervisor import Supervisor
 from bridge.http.denied import Denied, as_denied, unavailable
-from bridge.http.transport.listener import HttpConnection
+from bridge.http.transport.http_connection import HttpConnection
 from bridge.protocol.rules import CONNECT_PATH
 
 _NOT_AN_UPGRADE = "this path needs a WebSocket upgrade, version 13"
