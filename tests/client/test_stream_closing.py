@@ -81,3 +81,28 @@ async def test_a_closing_agent_answers_a_flush(ended):
 async def test_a_silent_reader_delays_the_close_only_until_its_timeout(ended):
     await asyncio.wait_for(ended[0].close(timeout=0.2), PATIENCE)
     assert (await expect(ended[1], "flush"))["target"] == PEER
+
+
+async def test_a_rate_limited_flush_is_sent_again(ended):
+    agent, line = ended
+    closing = asyncio.create_task(agent.close(FOR_EVER))
+    await line.refuse((await expect(line, "flush"))["message_id"], "rate_limited")
+    await line.respond(await expect(line, "flush"))
+    assert await asyncio.wait_for(closing, PATIENCE)
+
+
+async def test_a_closing_agent_tells_callers_that_it_is_busy(ended):
+    agent, line = ended
+    closing = asyncio.create_task(agent.close(FOR_EVER))
+    flush = await expect(line, "flush")
+    await line.deliver("request", "any.method", source=OTHER)
+    opening = {"stream": "late", "method": "count", "payload": {}, "credit": 1}
+    await line.deliver("request", "agent.stream.open", opening, source=OTHER)
+    errors = []
+    async with asyncio.timeout(PATIENCE):
+        while len(errors) < 2:
+            payload = (await line.receive())["payload"]
+            errors += [payload[key]["code"] for key in payload.keys() & {"agent_error", "error"}]
+        await line.respond(flush)
+        await closing
+    assert errors == ["busy", "busy"]

@@ -19,7 +19,7 @@ import { Streams } from "./streams/streams.js";
 
 const BUSY = failurePayload({
   code: "busy",
-  message: "too many requests are waiting; this one did not run",
+  message: "too many requests wait, or the agent is closing; this did not run",
 });
 
 export class Exchange {

@@ -32,8 +32,9 @@ export class Inbox {
   /** `handle` never rejects. */
   constructor(private readonly handle: (frame: Incoming, message: Delivery) => Promise<void>) {}
 
-  /** Returns false if there is no room for the message. */
+  /** Returns false if there is no room for the message, or the inbox is closed. */
   offer(frame: Incoming): boolean {
+    if (this.isClosed) return false;
     const key = frame.type + frame.source;
     const queue = this.queues.get(key) ?? { key, waiting: [], running: 0, size: 0 };
     const size = frame.size + OVERHEAD;

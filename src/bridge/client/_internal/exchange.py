@@ -11,7 +11,6 @@ from bridge.client._internal.inbox import Inbox
 from bridge.client._internal.log import EXITS, log, log_failure
 from bridge.client._internal.refusals import ANY_TARGET, OnRefused, UnreportedEvents
 from bridge.client._internal.sender import Sender
-from bridge.client._internal.streams.frames import Open
 from bridge.client._internal.streams.table import Streams
 from bridge.client.errors import NotDelivered
 from bridge.client.messages import Message, Sendable
@@ -21,7 +20,7 @@ from bridge.protocol.envelope import Envelope
 from bridge.protocol.frames import ErrorFrame, Limits
 from bridge.protocol.rules import CALM_SECONDS
 
-_BUSY = failure_payload("busy", "too many requests are waiting; this one did not run")
+_BUSY = failure_payload("busy", "too many requests wait, or the agent is closing; this did not run")
 
 
 class Exchange:
@@ -64,9 +63,7 @@ class Exchange:
             if not self.sender.pending.answer(envelope):
                 self.discard("unmatched_response", envelope.message_id)
         elif (envelope.method or "").startswith(STREAM_PREFIX):
-            # A closing agent opens no stream, but a peer that is closing too waits for its `flush`.
-            if not (self.inbox.is_closed and envelope.method == Open.METHOD):
-                self.streams.on_message(envelope)
+            self.streams.on_message(envelope, is_closing=self.inbox.is_closed)
         elif not self.inbox.offer(message := Message(envelope)):
             self.discard("handler_overrun", message)
             if message.type == "request":

@@ -38,11 +38,11 @@ class Inbox:
         self.is_closed = False
 
     def offer(self, message: Message) -> bool:
-        """Return False if there is no room for the message."""
+        """Return False if there is no room for the message, or the inbox is closed."""
         key, size = (message.source, message.type), _size(message)
         queue = self._queues.get(key) or _Queue()
         total = sum(each.size for each in self._queues.values())
-        if queue.size + size > QUEUE_BYTES or total + size > TOTAL_BYTES:
+        if self.is_closed or queue.size + size > QUEUE_BYTES or total + size > TOTAL_BYTES:
             return False
         self._queues[key] = queue
         queue.waiting.append(message)

@@ -12,6 +12,8 @@ import { FLUSH_METHOD, type Wire } from "./wire.js";
 const RECENT_MS = 30_000;
 /** A peer that disconnects just then never answers, but the bridge refuses the next attempt. */
 const REPEAT_MS = 500;
+/** These say nothing about the peer. */
+const UNSENT = ["send_timeout", "rate_limited"];
 
 /** Waits until each peer with a recent `end` has it or has gone, but not past `deadline`. */
 export async function flushEnds(wire: Wire, deadline: number): Promise<void> {
@@ -28,7 +30,7 @@ async function ask(wire: Wire, target: string, deadline: number): Promise<void> 
       await wire.sender.request({ ...call, timeoutMs });
       return;
     } catch (error) {
-      const isUnsent = error instanceof NotDelivered && error.code === "send_timeout";
+      const isUnsent = error instanceof NotDelivered && UNSENT.includes(error.code);
       if (!(isUnsent || error instanceof OutcomeUnknown)) return;
     }
   }

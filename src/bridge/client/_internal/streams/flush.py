@@ -45,5 +45,5 @@ class SentEnds:
             except OutcomeUnknown:
                 pass
             except NotDelivered as error:
-                if error.code != "send_timeout":
+                if error.code not in ("send_timeout", "rate_limited"):
                     return

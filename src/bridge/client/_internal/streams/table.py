@@ -102,10 +102,10 @@ class Streams:
 
     # Incoming frames. None of this waits, so no handler can delay it.
 
-    def on_message(self, envelope: Envelope) -> None:
+    def on_message(self, envelope: Envelope, is_closing: bool) -> None:
         peer, raw = envelope.source or "", bytes(envelope.payload)
         if envelope.type == "request":
-            self._on_request(envelope)
+            self._on_request(envelope, is_closing)
         elif shape := _FROM_PRODUCER.get(envelope.method or ""):
             self._on_event(self._readers, peer, raw, shape)
         elif shape_from_reader := _FROM_READER.get(envelope.method or ""):
@@ -140,7 +140,7 @@ class Streams:
                 why = "it no longer has this stream, as after a reconnect or a restart"
                 self._answer(peer, Abort(frame.stream, write_error("unknown_stream", why)))
 
-    def _on_request(self, envelope: Envelope) -> None:
+    def _on_request(self, envelope: Envelope, is_closing: bool) -> None:
         request = Message(envelope)
         peer, opening = request.source, read_frame(request.raw, Open)
         if request.method != Open.METHOD:
@@ -150,7 +150,11 @@ class Streams:
             self._respond(request, failure_payload("invalid_request", why))
         elif self._respond(request, {OPENED_KEY: opening.stream}):
             inner = {"method": opening.method, "payload": Raw(read_raw(opening.payload))}
-            self._produce(opening, Message(msgspec.structs.replace(envelope, **inner)))
+            if is_closing:
+                why = "the agent is closing; this stream did not run"
+                self._answer(peer, End(opening.stream, 0, write_error("busy", why)))
+            else:
+                self._produce(opening, Message(msgspec.structs.replace(envelope, **inner)))
 
     def _produce(self, opening: Open, request: Message) -> None:
         key = peer, _ = request.source, opening.stream
