@@ -183,6 +183,12 @@ class ConnectionActor(Actor[Message]):
     # Handling the mailbox.
 
     def receive(self, batch: list[Message]) -> None:
+        if len(batch) == 1 and type(parcel := batch[0]) is Parcel and self._can_write():
+            # Half of all turns are like this, and need none of the bookkeeping below.
+            self.last_message_at = self._since
+            self._services.outcomes.record(parcel, "delivered")
+            self._write(parcel.frames)
+            return
         later: list[Message] = []  # Input that must wait for the next turn, in order.
         quota = FRAMES_PER_TURN
         parcels: list[Parcel] = []
@@ -327,6 +333,9 @@ class ConnectionActor(Actor[Message]):
 
     # Writing to the endpoint.
 
+    def _can_write(self) -> bool:
+        return self._queue is None and self._state is OPEN and self._socket.is_open
+
     def _deliver(self, parcels: list[Parcel]) -> None:
         """Write as many as the socket takes, together, and queue the rest. Empties the list."""
         frames: list[bytes] = []
@@ -335,13 +344,12 @@ class ConnectionActor(Actor[Message]):
             if size >= WRITE_BYTES:
                 self._write(frames)
                 frames, size = [], 0
-            if self._queue is not None:
-                self._enqueue(self._queue, parcel)
-            elif self._state is OPEN and self._socket.is_open:
+            if self._can_write():
                 frames += parcel.frames
-                # Most turns have one parcel, and nothing depends on the last one's size.
-                size += parcel.size if parcel is not parcels[-1] else 0
+                size += parcel.size
                 self._services.outcomes.record(parcel, "delivered")
+            elif self._queue is not None:
+                self._enqueue(self._queue, parcel)
             else:
                 self._services.router.tell(Undeliverable(parcel, problems.TARGET_OFFLINE))
         if frames:

@@ -68,6 +68,9 @@ class RouterActor(Actor[Message]):
             self._record(parcel, "fenced")
         elif table.suspension:
             self._refuse(parcel, problems.SERVICE_UNAVAILABLE)
+        elif (connection := table.local_routes.get(parcel.target)) is not None:
+            if not connection.offer(parcel):
+                self._refuse(parcel, problems.TARGET_BUSY)
         elif (lease := table.routes.get(parcel.target)) is None:
             ended = table.presence.leases.get(parcel.target)
             if not rules.is_active(table.roster, parcel.target, ended):
@@ -76,9 +79,6 @@ class RouterActor(Actor[Message]):
                 self._refuse(parcel, problems.SERVICE_UNAVAILABLE)
             else:
                 self._refuse(parcel, problems.TARGET_OFFLINE)
-        elif (target := table.attached.get(lease.generation)) is not None:
-            if not target.connection.offer(parcel):
-                self._refuse(parcel, problems.TARGET_BUSY)
         elif lease.instance == self._tables.instance:
             self._refuse(parcel, problems.TARGET_OFFLINE)
         else:

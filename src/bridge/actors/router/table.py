@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from bridge.actors.directory import rules
-from bridge.actors.messages import TRY_AGAIN, Attach, Close
+from bridge.actors.messages import TRY_AGAIN, Attach, Close, Connection
 from bridge.protocol import problems
 from bridge.protocol.codes import CloseCode
 from bridge.store.leases import FENCE_SECONDS, NO_PRESENCE, Lease, Presence
@@ -29,13 +29,14 @@ class Suspension:
 
 class RouteTable:
     __slots__ = (
-        *("roster", "presence", "routes", "attached", "unclaimed"),
+        *("roster", "presence", "routes", "local_routes", "attached", "unclaimed"),
         *("suspension", "awaited", "awaited_until"),
     )
 
     def __init__(self) -> None:
         self.roster, self.presence = NO_ROSTER, NO_PRESENCE
         self.routes = _NO_LEASES  # The leases that messages may follow, by machine id.
+        self.local_routes: dict[str, Connection] = {}  # Where those on this instance lead.
         self.attached: dict[int, Attach] = {}  # By generation.
         self.unclaimed: tuple[int, ...] = ()  # Generations whose lease has not been seen yet.
         self.suspension: Suspension | None = None
@@ -128,6 +129,11 @@ class RouteTable:
                     del suspension.outdated[generation]
             if not (suspension.needs_leases or suspension.needs_roster or suspension.outdated):
                 self.suspension = None
+        self.local_routes = {
+            attach.machine: attach.connection
+            for generation, attach in self.attached.items()
+            if generation in live
+        }
 
     def _note_missing_lease(self, lease: Lease | None, generation: int, now: float) -> None:
         suspension = self.suspension = self.suspension or Suspension(now)
