@@ -164,8 +164,10 @@ async def scale():
         yield "With 1,000 endpoints connected and stored", await costs()
         await crowds[1].connect(busy.port)
         yield "With 10,000", await costs()
-        turns = spare.metric("bridge_actor_processed_total")
-        yield "Messages handled meanwhile by another instance's actors", f"{turns:.0f}"
+        # The router and the pub/sub actor also handle their own probes.
+        handled = spare.metric("bridge_actor_processed_total", kind="directory")
+        handled += spare.metric("bridge_messages_total")
+        yield "Messages and lease changes that reached another instance", f"{handled:.0f}"
         await asyncio.gather(*(crowd.leave() for crowd in crowds))
 
 
