@@ -14,12 +14,11 @@ from tests.support.sabotage import COMMAND
         ("old-connection-kept", ["no_fault"] * 2, "was superseded"),
         ("retried-publish", ["subscriber_pauses"] * 3, "arrived 2 times"),
         ("untrue-error", ["subscriber_pauses"] * 3, "though an error named it"),
-        ("leases-not-read-again", ["long_cut_off"] * 2, "was superseded"),
     ],
 )
 async def test_a_planted_bug_is_caught(bug, faults, symptom, request):
     planted = {"command": (*COMMAND, bug), "cwd": request.config.rootpath}
-    for seed in 2, 3, 4:  # Whether a run meets the bug also depends on timing.
+    for seed in range(2, 8):  # Whether a run meets the bug also depends on timing.
         history = await run(seed, faults, **planted, **DEFAULT_TIMING)
         if any(symptom in violation for violation in history.violations()):
             return

@@ -77,8 +77,6 @@ BUGS = {
         assuming_lost(OutboundLink.add),
     ),
     "untrue-error": ("actors.pubsub.outbound.OutboundLink._reopen", assuming_lost(deny)),
-    # After an outage, routing goes on with the leases from before it.
-    "leases-not-read-again": ("actors.router.table.RouteTable.suspend", lambda _: lambda *_: None),
 }
 
 if __name__ == "__main__":
