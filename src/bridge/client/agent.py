@@ -289,6 +289,9 @@ class Agent:
             raise RuntimeError("this Agent has not been entered")
         try:
             await self._exchange.stop_handlers(stream_patience)
+        except asyncio.CancelledError:
+            timeout = min(timeout, CLOSE_TIMEOUT)  # Ctrl-C must not wait out a long timeout.
+            raise
         finally:
             if self.state is not State.STOPPED:
                 self._close_timeout = timeout
@@ -296,8 +299,11 @@ class Agent:
                 self._go_offline(State.STOPPED, Stopped("closed", "the agent was closed"))
             try:
                 await asyncio.wait([self._connector])
-            finally:
-                self._connector.cancel()  # If the wait is cancelled, this aborts the socket.
+            except asyncio.CancelledError:
+                # Abort the socket, whether or not the connection has begun to close it.
+                self._close_timeout = 0
+                self._connector.cancel()
+                raise
         return self._is_close_confirmed
 
     async def _run(self) -> None:
