@@ -149,11 +149,11 @@ class Streams:
             why = "the request to open a stream is malformed, or its id is in use"
             self._respond(request, failure_payload("invalid_request", why))
         elif self._respond(request, {OPENED_KEY: opening.stream}):
-            inner = {"method": opening.method, "payload": Raw(read_raw(opening.payload))}
             if is_closing:
                 why = "the agent is closing; this stream did not run"
-                self._answer(peer, End(opening.stream, 0, write_error("busy", why)))
+                self._decline((peer, opening.stream), "busy", why)
             else:
+                inner = {"method": opening.method, "payload": Raw(read_raw(opening.payload))}
                 self._produce(opening, Message(msgspec.structs.replace(envelope, **inner)))
 
     def _produce(self, opening: Open, request: Message) -> None:
