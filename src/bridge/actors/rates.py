@@ -162,20 +162,15 @@ class UserRates:
     def charge(self, bucket: _Bucket, amount: float, now: float, delay: float) -> None:
         cost = amount / bucket.rate
         bucket.paid_at = max(bucket.paid_at, now - delay) + cost
-        if not bucket.unshared:
-            bucket.unshared_since = now
-        bucket.unshared += cost
         # An endpoint is on one instance at a time, so only a user's buckets are used elsewhere.
-        if self.instances == 1 or not bucket.is_for_user:
+        is_used_elsewhere = self.instances > 1 and bucket.is_for_user
+        negligible = (now - bucket.unshared_since) * _NEGLIGIBLE / self.instances
+        if not bucket.unshared or (is_used_elsewhere and bucket.unshared < negligible):
+            bucket.unshared, bucket.unshared_since = 0.0, now
+        bucket.unshared += cost
+        if not is_used_elsewhere:
             bucket.unshared = max(0.0, min(bucket.unshared, bucket.paid_at - now))
-            matters = bucket.paid_at - now >= _LASTING_DEBT
-        else:
-            matters = True
-            if (
-                bucket.unshared - cost
-                < (now - bucket.unshared_since) * _NEGLIGIBLE / self.instances
-            ):
-                bucket.unshared, bucket.unshared_since = cost, now
+        matters = is_used_elsewhere or bucket.paid_at - now >= _LASTING_DEBT
         if matters and bucket.unshared >= _WORTH_SHARING and not self._is_queued:
             self._is_queued = True
             self._limiter.to_share.put_nowait(self)
@@ -211,11 +206,8 @@ class Allowance:
         byte_buckets: tuple[_Bucket, _Bucket],
     ) -> None:
         self._messages = self._bytes = 0  # Paid for, and not used yet.
-        self._rates, self._message_buckets, self._byte_buckets = (
-            rates,
-            message_buckets,
-            byte_buckets,
-        )
+        self._rates = rates
+        self._message_buckets, self._byte_buckets = message_buckets, byte_buckets
         self._messages_in_advance, self._bytes_in_advance = (
             int(min(bucket.rate for bucket in buckets) * _PREPAID_SECONDS)
             for buckets in (message_buckets, byte_buckets)

@@ -91,7 +91,7 @@ class WebSocket(FlowControl):
 
         if self._parser is not None:
             self._keep_or_return(parser, data if frames else b"")
-        if nbytes > FLOOD_FRAMES:
+        if nbytes > FLOOD_FRAMES:  # Fewer bytes than this can be neither a flood nor a large read.
             self._adapt_to_read(nbytes, len(frames))
 
     def _keep_or_return(self, parser: FrameParser, contended_read: bytes) -> None:
